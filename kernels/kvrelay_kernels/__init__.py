@@ -1,0 +1,68 @@
+"""The ops that prefill and decode run: Triton kernels, and a plain torch twin of each.
+
+The twins are the CPU back end and the oracle that the kernels are tested against.
+"""
+
+from typing import Literal, Protocol
+
+from torch import Tensor
+
+from kvrelay_kernels.batch import RaggedBatch, SamplingBatch
+
+Backend = Literal["triton", "torch"]
+
+
+class Kernels(Protocol):
+    """What both back ends provide.
+
+    The KV pool is `[layers, 2, pages, page_size, kv_heads, head_dim]`, keys before values.
+    A `kv` argument is one layer of it.
+    """
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the RMS norm of `x + residual`, and that sum."""
+
+    def rope_and_store(
+        self,
+        qkv: Tensor,
+        kv: Tensor,
+        batch: RaggedBatch,
+        cos_sin: Tensor,
+        qk_norm: Tensor | None,
+        eps: float,
+    ) -> Tensor:
+        """Norms and rotates queries and keys, stores keys and values, and returns the queries.
+
+        `qkv` is `[tokens, heads + 2 * kv_heads, head_dim]`. `cos_sin` is float32
+        `[positions, 2, head_dim / 2]`. `qk_norm` is the queries' and keys' `[2, head_dim]` weights.
+        """
+
+    def paged_attention(
+        self, queries: Tensor, kv: Tensor, batch: RaggedBatch, window: int | None
+    ) -> Tensor:
+        """Causal attention of each query to the last `window` keys of its sequence, or to all."""
+
+    def silu_and_multiply(self, gate_up: Tensor) -> Tensor:
+        """SiLU of each row's first half, times its second half."""
+
+    def gather_pages(self, pool: Tensor, pages: Tensor) -> Tensor:
+        """Copies pages out as `[pages, layers, 2, page_size, kv_heads, head_dim]`."""
+
+    def scatter_pages(self, pool: Tensor, pages: Tensor, data: Tensor) -> None:
+        """The inverse of `gather_pages`."""
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        """Draws a token from each row of float32 logits; a pure function of its arguments."""
+
+
+def load_kernels(backend: Backend) -> Kernels:
+    # Imported on demand: Triton is slow to import and exists only on Linux.
+    if backend == "triton":
+        from kvrelay_kernels import triton_ops
+
+        return triton_ops
+    from kvrelay_kernels import twins
+
+    return twins

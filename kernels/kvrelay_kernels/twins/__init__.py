@@ -1,0 +1,16 @@
+"""The plain torch back end. `kvrelay_kernels.Kernels` documents each op."""
+
+from kvrelay_kernels.twins.attention import paged_attention
+from kvrelay_kernels.twins.layers import add_rms_norm, rope_and_store, silu_and_multiply
+from kvrelay_kernels.twins.pages import gather_pages, scatter_pages
+from kvrelay_kernels.twins.sampling import sample
+
+__all__ = [
+    "add_rms_norm",
+    "gather_pages",
+    "paged_attention",
+    "rope_and_store",
+    "sample",
+    "scatter_pages",
+    "silu_and_multiply",
+]

@@ -1,0 +1,11 @@
+"""Copies of whole pages out of and into the pool."""
+
+from torch import Tensor
+
+
+def gather_pages(pool: Tensor, pages: Tensor) -> Tensor:
+    return pool.movedim(2, 0).index_select(0, pages).contiguous()
+
+
+def scatter_pages(pool: Tensor, pages: Tensor, data: Tensor) -> None:
+    pool.movedim(2, 0)[pages] = data
