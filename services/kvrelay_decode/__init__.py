@@ -1,0 +1,1 @@
+"""The decode role: the one place where tokens are sampled."""

@@ -1,0 +1,74 @@
+"""Edits to the logits before sampling.
+
+They are rebuilt each step from a sequence's tokens, so there is no state to lose when it is
+preempted or resumed elsewhere. Rows that ask for none cost nothing.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvrelay.engine.device import upload
+from kvrelay.engine.runner import resolve_placeholders
+from kvrelay_decode.generation import Generation
+
+
+def edit_logits(logits: Tensor, rows: list[Generation], sampled: Tensor | None) -> Tensor:
+    """Returns `logits` itself if no row asks for an edit. `sampled` is the previous step's."""
+    penalized = [row for row, each in enumerate(rows) if _has_penalty(each)]
+    biases = [(row, *edit) for row, each in enumerate(rows) for edit in _biases(each).items()]
+    if not penalized and not biases:
+        return logits
+    logits = logits.clone()
+    if penalized:
+        index = upload(penalized, np.int64, logits.device)
+        logits[index] = _penalize(logits[index], [rows[row] for row in penalized], sampled)
+    if biases:
+        cells = [row * logits.shape[1] + token for row, token, _ in biases]
+        values = upload([bias for _, _, bias in biases], np.float32, logits.device)
+        logits.view(-1).index_add_(0, upload(cells, np.int64, logits.device), values)
+    return logits
+
+
+def _has_penalty(generation: Generation) -> bool:
+    sampling = generation.sampling
+    return bool(
+        sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+    )
+
+
+def _biases(generation: Generation) -> dict[int, float]:
+    sampling = generation.sampling
+    if len(generation.tokens) - generation.prompt_len < sampling.min_tokens:
+        return sampling.logit_bias | dict.fromkeys(sampling.stop_tokens, -math.inf)
+    return sampling.logit_bias
+
+
+def _penalize(logits: Tensor, rows: list[Generation], sampled: Tensor | None) -> Tensor:
+    """Repetition counts the prompt, as in transformers; the other two do not, as at OpenAI."""
+    settings = [
+        (each.repetition_penalty, each.presence_penalty, each.frequency_penalty)
+        for each in (row.sampling for row in rows)
+    ]
+    repetition, presence, frequency = upload(settings, np.float32, logits.device).split(1, dim=1)
+    if any(row.sampling.repetition_penalty != 1 for row in rows):
+        is_seen = _count_tokens(logits, rows, sampled, with_prompt=True) > 0
+        penalized = torch.where(logits > 0, logits / repetition, logits * repetition)
+        logits = torch.where(is_seen, penalized, logits)
+    counts = _count_tokens(logits, rows, sampled, with_prompt=False)
+    return logits.sub(frequency * counts + presence * (counts > 0))
+
+
+def _count_tokens(
+    logits: Tensor, rows: list[Generation], sampled: Tensor | None, *, with_prompt: bool
+) -> Tensor:
+    histories = [row.tokens[0 if with_prompt else row.prompt_len :] for row in rows]
+    row_starts = np.repeat(np.arange(len(rows)) * logits.shape[1], list(map(len, histories)))
+    tokens = upload(np.concatenate(histories), np.int32, logits.device)
+    if sampled is not None:
+        tokens = resolve_placeholders(tokens, sampled)
+    cells = upload(row_starts, np.int64, logits.device) + tokens
+    counts = logits.new_zeros(logits.numel()).index_add_(0, cells, logits.new_ones(len(cells)))
+    return counts.view_as(logits)

@@ -1,0 +1,72 @@
+"""Launches the sampling of a step's rows, without waiting for the device."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from kvrelay.engine.device import Download, upload
+from kvrelay.models.decoder import Decoder
+from kvrelay.protocol.messages import Logprob, Sampling
+from kvrelay_decode.generation import Generation
+from kvrelay_decode.logprobs import PendingLogprobs
+from kvrelay_decode.penalties import edit_logits
+from kvrelay_kernels.batch import SamplingBatch
+
+NO_FILTERS = (0, 1.0, 0.0)
+MIN_TEMPERATURE = 1e-5
+
+
+class PendingSamples:
+    """The next token of each of `rows`. `previous` resolves their placeholders."""
+
+    def __init__(
+        self, model: Decoder, hidden: Tensor, rows: list[Generation], previous: Tensor | None
+    ) -> None:
+        self.rows = rows
+        logits = model.logits(hidden)
+        edited = edit_logits(logits, rows, previous)
+        self.tokens = model.kernels.sample(edited, _describe(rows, logits.shape[1], logits.device))
+        self._download = Download(self.tokens)
+        counts = [row.sampling.top_logprobs for row in rows]
+        self._logprobs = None
+        if any(count is not None for count in counts):
+            self._logprobs = PendingLogprobs(logits, self.tokens, counts)
+
+    def wait(self) -> list[tuple[Generation, int, Logprob | None]]:
+        (tokens,) = self._download.wait()
+        logprobs = self._logprobs.wait() if self._logprobs else []
+        return [
+            (each, tokens[row], None if each.sampling.top_logprobs is None else logprobs[row])
+            for row, each in enumerate(self.rows)
+        ]
+
+
+def _describe(rows: list[Generation], vocab_size: int, device: torch.device) -> SamplingBatch:
+    settings = [row.sampling for row in rows]
+    temperatures = [0.0 if _is_greedy(each, vocab_size) else each.temperature for each in settings]
+    filters = [(each.top_k, each.top_p, each.min_p) for each in settings]
+    is_filtered = any(t and f != NO_FILTERS for t, f in zip(temperatures, filters, strict=True))
+    keys = _noise_keys([each.seed for each in settings], [len(row.tokens) for row in rows])
+    return SamplingBatch(
+        upload(temperatures, np.float32, device),
+        upload(keys, np.int64, device),
+        upload(filters, np.float32, device) if is_filtered else None,
+    )
+
+
+def _is_greedy(sampling: Sampling, vocab_size: int) -> bool:
+    """These leave only the best token. Greedy also breaks its ties the same way every time."""
+    return (
+        sampling.temperature < MIN_TEMPERATURE
+        or sampling.top_k == 1
+        or sampling.top_p <= 1 / vocab_size
+    )
+
+
+def _noise_keys(seeds: list[int], positions: list[int]) -> NDArray[np.int64]:
+    """Output number `position` of SplitMix64 from `seed`: no draw depends on an earlier one."""
+    keys = np.array(seeds, np.uint64) + np.array(positions, np.uint64) * 0x9E3779B97F4A7C15
+    keys = (keys ^ (keys >> 30)) * 0xBF58476D1CE4E5B9
+    keys = (keys ^ (keys >> 27)) * 0x94D049BB133111EB
+    return (keys ^ (keys >> 31)).view(np.int64)

@@ -1,0 +1,1 @@
+"""The prefill role: computes prompts' full pages into its cache, for whoever fetches them."""

@@ -1,0 +1,66 @@
+"""A prefill worker's life is answering fetches.
+
+1. A decode worker asks for pages, and sends the tokens along. If all are cached, they go at once.
+2. Otherwise a sequence waits its turn, and is admitted with room for the whole prompt.
+3. If the asker holds more of the prefix than this worker does, as it holds a conversation's
+   earlier replies, those pages are fetched back from it instead of being computed again.
+4. The rest is computed chunk by chunk; each chunk's pages travel while the next one runs.
+
+It never samples, so the model stops at the last layer's keys and values.
+"""
+
+from collections import deque
+
+from kvrelay.engine.core import Engine
+from kvrelay.engine.device import Fence
+from kvrelay.engine.runner import ModelRunner
+from kvrelay.engine.scheduler import Chunk
+from kvrelay.engine.sequence import Sequence
+from kvrelay.protocol.messages import Fetch, Peer
+from kvrelay.transfer.exporter import Export
+from kvrelay.transfer.link import Link
+
+
+class PrefillEngine(Engine[Sequence]):
+    def __init__(self, runner: ModelRunner, link: Link, transfer_timeout: float) -> None:
+        super().__init__(runner, link, transfer_timeout)
+        self._export_of: dict[Sequence, Export] = {}
+        self._in_flight: deque[Fence] = deque()
+
+    def _compute(self, peer: Peer, fetch: Fetch) -> str | None:
+        if not (prompt := fetch.compute):
+            return super()._compute(peer, fetch)
+        if fault := self._find_fault(prompt.tokens, len(prompt.tokens)):
+            return fault
+        sequence = Sequence(prompt.root, prompt.tokens, self.runner.page_size)
+        if sequence.names != fetch.names:
+            return "the tokens do not match the pages' names"
+        export = self._export_of[sequence] = self.exporter.accept(peer, fetch)
+        export.sequence = sequence
+        self.scheduler.add(sequence)
+        return None
+
+    def _on_admit(self, sequence: Sequence) -> None:
+        # Not before: pins held by waiting fetches could leave no room to admit any of them.
+        export = self._export_of[sequence]
+        self.exporter.open(export)
+        self.importer.start(sequence, export.peer, export.fetch.first_page, compute=False)
+
+    def _run(self, chunks: list[Chunk[Sequence]]) -> bool:
+        if chunks:
+            # One step may queue behind the running one. More would put cancels and new
+            # prompts behind work that the host has long since launched.
+            if len(self._in_flight) == 2:
+                self._in_flight.popleft().wait()
+            self._launch(chunks)
+            self._in_flight.append(Fence(self.runner.device))
+        finished = [sequence for sequence in self.scheduler.running if not sequence.gap]
+        for sequence in finished:
+            # Nothing is evicted before the exporter's next pump, which pins what is unsent.
+            del self._export_of[sequence]
+            self._remove(sequence)
+        return bool(chunks or finished)
+
+    def _on_export_end(self, export: Export) -> None:
+        if export.sequence and self._export_of.pop(export.sequence, None):
+            self._remove(export.sequence)

@@ -1,0 +1,152 @@
+"""The engine that both roles run. A role adds a policy: what to admit, and what a step yields.
+
+It is driven from outside, by `handle` and `step`, and has no thread, socket or clock of its own.
+"""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import Generic
+
+from torch import Tensor
+
+from kvrelay.engine.runner import ModelRunner
+from kvrelay.engine.scheduler import Chunk, S, Scheduler
+from kvrelay.protocol.messages import (
+    CacheChanges,
+    Computing,
+    EndFetch,
+    Fetch,
+    FetchFailed,
+    Hello,
+    Landed,
+    Message,
+    Pages,
+    Peer,
+    PeerGone,
+    Status,
+)
+from kvrelay.radix.cache import RadixCache
+from kvrelay.transfer.exporter import Export, Exporter
+from kvrelay.transfer.importer import Importer
+from kvrelay.transfer.link import Link
+from kvrelay_kernels.batch import Span
+
+logger = logging.getLogger(__name__)
+
+
+class Engine(ABC, Generic[S]):
+    def __init__(self, runner: ModelRunner, link: Link, transfer_timeout: float) -> None:
+        self.runner = runner
+        self.link = link
+        self.cache = RadixCache(runner.capacity.pages)
+        self.scheduler: Scheduler[S] = Scheduler(
+            self.cache,
+            step_tokens=runner.capacity.step_tokens,
+            max_running=runner.capacity.sequences,
+            on_admit=self._on_admit,
+            on_preempt=lambda sequence: self.importer.cancel(sequence),
+        )
+        self.importer: Importer[S] = Importer(runner, self.scheduler, link, transfer_timeout)
+        self.exporter = Exporter(runner, self.cache, link, transfer_timeout, self._on_export_end)
+        self._gateways: set[Peer] = set()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.scheduler and not self.exporter
+
+    def status(self) -> Status:
+        runner = self.runner
+        return Status(
+            "ready", len(self.scheduler), self.cache.counts(), runner.fingerprint, runner.capacity
+        )
+
+    def handle(self, peer: Peer, message: Message | PeerGone, data: Tensor | None = None) -> None:
+        match message:
+            case Hello():
+                self._gateways.add(peer)
+                self.link.send(peer, CacheChanges(list(self.cache.cached_pages()), []))
+            case Fetch():
+                if reason := self._serve_fetch(peer, message):
+                    self.link.send(peer, FetchFailed(message.id, reason))
+            case Landed():
+                self.exporter.on_landed(peer, message)
+            case EndFetch():
+                self.exporter.end(peer, message.id)
+            case Pages():
+                self.importer.on_pages(peer, message, data)
+            case Computing():
+                self.importer.on_computing(peer, message)
+            case FetchFailed():
+                self.importer.on_failed(peer, message)
+            case PeerGone():
+                self._gateways.discard(peer)
+                self.exporter.end_all(peer)
+                self.importer.fail_all(peer)
+            case _:
+                logger.warning(
+                    "dropped a %s, which this role does not take", type(message).__name__
+                )
+
+    def step(self, now: float) -> bool:
+        """Returns whether to step again at once; if not, only a message or time can bring work."""
+        self.importer.expire(now)
+        chunks = self.scheduler.plan()
+        self.exporter.pump(now)  # pages that were cached already go out ahead of the step
+        ran = self._run(chunks)
+        available = self.cache.num_available
+        self.exporter.pump(now)
+        self._report_cache_changes()
+        return ran or self.cache.num_available > available
+
+    @abstractmethod
+    def _on_admit(self, sequence: S) -> None:
+        """Starts whatever fetch the sequence needs."""
+
+    @abstractmethod
+    def _run(self, chunks: list[Chunk[S]]) -> bool:
+        """Launches the chunks, if any, and ends what is finished. Returns whether it did either."""
+
+    def _compute(self, peer: Peer, fetch: Fetch) -> str | None:
+        """Takes on a fetch of pages that are not all cached, or says why not."""
+        return "it no longer has the pages"
+
+    def _on_export_end(self, export: Export) -> None:
+        """Called however a fetch from this worker ends."""
+
+    def _launch(self, chunks: list[Chunk[S]], sampled: Tensor | None = None) -> Tensor:
+        spans = []
+        for sequence, start, end in chunks:
+            assert sequence.lease is not None
+            spans.append(Span(sequence.tokens[start:end], start, sequence.lease.pages))
+        hidden = self.runner.run(spans, sampled)
+        for sequence, _, end in chunks:
+            self.scheduler.advance(sequence, end)
+        return hidden
+
+    def _remove(self, sequence: S) -> None:
+        self.importer.cancel(sequence)
+        self.scheduler.remove(sequence)
+
+    def _find_fault(self, tokens: Collection[int], length: int) -> str | None:
+        """Why a peer's sequence cannot run. Unchecked, it would take the whole worker down."""
+        if not 0 < length <= self.runner.max_length:
+            return f"a sequence of {length} tokens is not within 1 to {self.runner.max_length}"
+        if max(tokens, default=0) >= self.runner.config.vocab_size:
+            return f"token {max(tokens)} is outside the vocabulary"
+        return None
+
+    def _serve_fetch(self, peer: Peer, fetch: Fetch) -> str | None:
+        if differences := self.runner.fingerprint.differences(fetch.fingerprint):
+            return f"it runs another model: {differences}"
+        if fetch.first_page >= len(fetch.names):
+            return "no page was asked for"
+        if self.cache.match(fetch.names) < len(fetch.names):
+            return self._compute(peer, fetch)
+        self.exporter.open(self.exporter.accept(peer, fetch))
+        return None
+
+    def _report_cache_changes(self) -> None:
+        if changes := self.cache.take_changes():
+            for gateway in self._gateways:
+                self.link.send(gateway, changes)

@@ -1,0 +1,68 @@
+"""CUDA graphs of the forward pass, one for each bucket of total tokens in a step.
+
+Lengths are read from device memory, so a bucket's graph serves any mix of sequences: decoding,
+prompt tails, or both. Sampling stays outside.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvrelay_kernels.batch import BatchLayout, RaggedBatch
+
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, *range(48, 129, 16), *range(160, 257, 32), 320, 384, 448, 512)
+
+# Runs a forward pass over fixed buffers. Its result is valid until any graph's next replay.
+Replay = Callable[[], Tensor]
+Capture = Callable[[Replay], Replay]
+
+
+class Graph(NamedTuple):
+    layout: BatchLayout
+    replay: Replay
+
+
+def cuda_capture() -> Capture:
+    """Captures into one memory pool, which is safe because graphs never run at the same time."""
+    memory = torch.cuda.graph_pool_handle()
+
+    def capture(forward: Replay) -> Replay:
+        forward()  # kernels cannot be compiled or loaded during a capture
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, pool=memory):
+            output = forward()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+    return capture
+
+
+class StepGraphs:
+    def __init__(
+        self,
+        forward: Callable[[RaggedBatch], Tensor],
+        capture: Capture,
+        layouts: list[BatchLayout],
+        max_page_ids: int,
+        device: torch.device,
+    ) -> None:
+        size = layouts[-1].header_size + max_page_ids
+        self.packed = torch.zeros(size, dtype=torch.int32, device=device)  # every graph's input
+        self._graphs: list[Graph] = []
+        for layout in reversed(layouts):  # largest first, so that the rest reuse its memory
+            batch = layout.view(self.packed.zero_())
+            batch.slots.fill_(-1)  # a step of nothing but padding
+            self._graphs.insert(0, Graph(layout, capture(partial(forward, batch))))
+
+    def find(self, num_tokens: int) -> Graph | None:
+        """The smallest graph with room for a step."""
+        index = bisect_left(self._graphs, num_tokens, key=lambda graph: graph.layout.num_tokens)
+        return self._graphs[index] if index < len(self._graphs) else None

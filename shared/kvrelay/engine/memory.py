@@ -1,0 +1,50 @@
+"""How large a worker's KV pool can be."""
+
+from msgspec import Struct
+
+from kvrelay.errors import StartupError
+from kvrelay.models.config import ModelConfig
+
+GIB = 2**30
+CPU_POOL_BYTES = 2 * GIB
+CPU_POOL_MAX_TOKENS = 2**17
+# The CUDA context, cuBLAS workspaces and captured graphs. An estimate, on the safe side.
+CUDA_OVERHEAD_BYTES = GIB
+# Logits are copied by penalties and logprobs: this many float32 rows live for each sequence.
+LOGITS_COPIES = 6
+
+
+class GpuShare(Struct, frozen=True):
+    """A worker's part in a GPU. Each worker pays its fixed costs; `pool` divides what is left."""
+
+    workers: int = 1
+    pool: float = 1.0
+
+
+def cpu_pool_tokens(token_bytes: int) -> int:
+    return min(CPU_POOL_BYTES // token_bytes, CPU_POOL_MAX_TOKENS)
+
+
+def step_bytes(config: ModelConfig, element_bytes: int, step_tokens: int, sequences: int) -> int:
+    """A bound on one step's activations and logits."""
+    qkv = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
+    width = 4 * config.hidden_size + 3 * qkv + 3 * config.intermediate_size
+    # Doubled, since the allocator keeps blocks of sizes that the next step cannot use.
+    activations = 2 * step_tokens * width * element_bytes
+    return activations + sequences * config.vocab_size * 4 * LOGITS_COPIES
+
+
+def gpu_pool_tokens(budget: int, worker_bytes: int, share: GpuShare, token_bytes: int) -> int:
+    """`budget` is for all the workers on the card; `worker_bytes` is what each needs besides KV.
+
+    Workers start together, so free memory would be a race; this arithmetic gives all one answer.
+    """
+    fixed = share.workers * (worker_bytes + CUDA_OVERHEAD_BYTES)
+    tokens = int((budget - fixed) * share.pool) // token_bytes
+    if tokens < 1024:
+        raise StartupError(
+            f"too little GPU memory: {share.workers} worker(s) need {fixed / GIB:.1f} GiB before "
+            f"any KV, and may use {budget / GIB:.1f} GiB; raise --gpu-memory-fraction, "
+            "or keep one copy of the weights with --prefill 0"
+        )
+    return tokens

@@ -1,0 +1,101 @@
+"""Runs steps on the device, and owns the KV pool.
+
+Every read and write of the pool is queued by the step loop, on one stream. So a page may be
+published or reused as soon as the last work that touches it has been launched.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvrelay.engine.device import stage, upload
+from kvrelay.engine.graphs import BUCKETS, Capture, StepGraphs
+from kvrelay.models.decoder import Decoder
+from kvrelay.protocol.messages import Capacity, Fingerprint
+from kvrelay_kernels.batch import BatchLayout, RaggedBatch, Span, pack_step
+
+
+def resolve_placeholders(tokens: Tensor, sampled: Tensor) -> Tensor:
+    """Replaces each placeholder `~row` with the token that `row` of the previous step sampled."""
+    return torch.where(tokens < 0, sampled[(~tokens).clamp(min=0)], tokens)
+
+
+class ModelRunner:
+    def __init__(
+        self, model: Decoder, fingerprint: Fingerprint, capacity: Capacity, *, kv_only: bool
+    ) -> None:
+        self.model = model
+        self.config = config = model.config
+        self.fingerprint = fingerprint
+        self.capacity = capacity
+        self.page_size = fingerprint.page_size
+        self.device = model.embedding.device
+        page = self.page_size, config.num_kv_heads, config.head_dim
+        self.pool = model.embedding.new_empty(config.num_layers, 2, capacity.pages, *page)
+        self.page_shape = config.num_layers, 2, *page
+        self.page_bytes = self.pool.nbytes // capacity.pages
+        self.max_length = min(config.context_length, capacity.pages * self.page_size)
+        self._kv_only = kv_only
+        self._graphs: StepGraphs | None = None
+
+    def run(self, spans: Sequence[Span], sampled: Tensor | None = None) -> Tensor:
+        """Launches a step. Returns its tokens' hidden states, valid until the next launch."""
+        num_tokens = sum(len(span.tokens) for span in spans)
+        graph = self._graphs and self._graphs.find(num_tokens)
+        packed, layout = pack_step(
+            spans, self.page_size, self.config.group_size, graph.layout if graph else None
+        )
+        staged = stage(packed, self.device)
+        if self._graphs and graph:
+            inputs = self._graphs.packed[: len(packed)].copy_(staged, non_blocking=True)
+        else:
+            inputs = staged.to(self.device, non_blocking=True)
+        batch = layout.view(inputs)
+        if sampled is not None:
+            batch.tokens.copy_(resolve_placeholders(batch.tokens, sampled))
+        return (graph.replay() if graph else self._forward(batch))[:num_tokens]
+
+    def read_pages(self, pages: Sequence[int]) -> Tensor:
+        return self.model.kernels.gather_pages(self.pool, upload(pages, np.int32, self.device))
+
+    def write_pages(self, pages: Sequence[int], data: Tensor) -> None:
+        self.model.kernels.scatter_pages(self.pool, upload(pages, np.int32, self.device), data)
+
+    def warm_up(self) -> None:
+        """Runs every variant of every kernel, so that no request waits for a compile.
+
+        It scribbles on page 0, so it must come before any page is in use.
+        """
+        # On CPU nothing compiles, and one small step is enough to load the libraries.
+        most = self.capacity.step_tokens if self.device.type == "cuda" else 1
+        for spans in self.warm_up_steps(most):
+            self.run(spans)
+        self.write_pages([0], self.read_pages([0]))
+
+    def warm_up_steps(self, most_tokens: int) -> list[list[Span]]:
+        """Steps with the fewest and the most tiles of each kind, since few tiles split their KV."""
+
+        def span(length: int) -> Span:
+            length = min(length, most_tokens, self.max_length)
+            return Span([0] * length, 0, [0] * -(-length // self.page_size))
+
+        shortest_long = BatchLayout.shortest_long_query(self.config.group_size)
+        return [
+            [span(length)] * count
+            for length in (1, shortest_long)
+            for count in (1, max(1, most_tokens // length))
+        ] + [[span(most_tokens)]]
+
+    def capture_graphs(self, capture: Capture) -> None:
+        sequences, step_tokens = self.capacity.sequences, self.capacity.step_tokens
+        layouts = [
+            BatchLayout.for_any_step(num_tokens, sequences, self.config.group_size)
+            for num_tokens in sorted({min(bucket, step_tokens) for bucket in BUCKETS})
+        ]
+        max_page_ids = sequences * -(-self.max_length // self.page_size)
+        self._graphs = StepGraphs(self._forward, capture, layouts, max_page_ids, self.device)
+
+    def _forward(self, batch: RaggedBatch) -> Tensor:
+        return self.model.forward(batch, self.pool, kv_only=self._kv_only)

@@ -1,0 +1,146 @@
+"""Decides what each step runs. It knows pages and counters, and no model, device or socket.
+
+Sequences are admitted in order, and whole: with pages for every token that they have. Ordering by
+policy is the gateway's job. When a running sequence cannot grow, the youngest is preempted, and
+is recomputed later from whichever of its pages are still cached.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+from kvrelay.engine.sequence import Sequence
+from kvrelay.radix.cache import RadixCache
+
+S = TypeVar("S", bound=Sequence)
+
+
+class Chunk(NamedTuple, Generic[S]):
+    """The tokens `start` to `end` of a sequence."""
+
+    sequence: S
+    start: int
+    end: int
+
+
+class Scheduler(Generic[S]):
+    def __init__(
+        self,
+        cache: RadixCache,
+        *,
+        step_tokens: int,
+        max_running: int,
+        on_admit: Callable[[S], None],
+        on_preempt: Callable[[S], None],
+    ) -> None:
+        self.cache = cache
+        self.waiting: deque[S] = deque()
+        self.running: list[S] = []  # oldest first
+        self._step_tokens = step_tokens
+        self._max_running = max_running
+        self._on_admit = on_admit
+        self._on_preempt = on_preempt
+
+    def __len__(self) -> int:
+        return len(self.waiting) + len(self.running)
+
+    def add(self, sequence: S) -> None:
+        """Queues a sequence, which must never outgrow the whole pool."""
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: S) -> None:
+        """Ends a sequence. Its full pages stay cached."""
+        if sequence.lease is None:
+            self.waiting.remove(sequence)
+            return
+        self.advance(sequence, sequence.num_computed)
+        self.cache.release(sequence.lease)
+        sequence.lease, sequence.num_computed = None, 0
+        self.running.remove(sequence)
+
+    def plan(self) -> list[Chunk[S]]:
+        """The next step. The caller launches it, then calls `advance` for each chunk."""
+        self._grow_running()
+        self._admit_waiting()
+        runnable = [each for each in self.running if not each.is_fetching and each.gap]
+        # Streams come before prompts, so that a long prompt never stalls them.
+        runnable.sort(key=lambda sequence: sequence.gap > 1)
+        chunks, budget = [], self._step_tokens
+        for sequence in runnable:
+            if budget == 0:
+                break
+            length = min(sequence.gap, budget)
+            chunks.append(Chunk(sequence, sequence.num_computed, sequence.num_computed + length))
+            budget -= length
+        return chunks
+
+    def advance(self, sequence: S, num_computed: int) -> None:
+        """Records KV whose write has been launched, and publishes the pages that it fills.
+
+        There is no need to wait for the device: every use of the pool is queued on one stream.
+        """
+        assert sequence.lease is not None
+        sequence.num_computed = num_computed
+        full_pages = min(num_computed, sequence.num_committed) // sequence.page_size
+        if full_pages > sequence.lease.num_published:
+            self.cache.publish(sequence.lease, sequence.names[:full_pages])
+
+    def _grow_running(self) -> None:
+        for sequence in list(self.running):
+            while sequence.lease and sequence.gap and (missing := _missing_pages(sequence)):
+                if missing <= self.cache.num_available:
+                    self.cache.grow(sequence.lease, missing)
+                else:
+                    self._preempt(self.running[-1])
+
+    def _preempt(self, sequence: S) -> None:
+        self._on_preempt(sequence)
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
+
+    def _admit_waiting(self) -> None:
+        if not self.waiting:
+            return
+        filling = [each for each in self.running if _has_unpublished_pages(each)]
+        # A page is left for each growing sequence, or a newcomer would be preempted at once.
+        spare = sum(each.is_growing for each in self.running)
+        for sequence in list(self.waiting):
+            if len(self.running) == self._max_running:
+                return
+            names = sequence.reusable_names
+            cached = self.cache.match(names)
+            if cached < len(names) and any(_will_fill(each, names, cached) for each in filling):
+                continue  # its next page is on the way, and is computed only once
+            if not self._admit(sequence, names, spare):
+                return
+            filling.append(sequence)
+            spare += sequence.is_growing
+
+    def _admit(self, sequence: S, names: list[bytes], spare: int) -> bool:
+        lease = sequence.lease = self.cache.acquire(names)
+        missing = _missing_pages(sequence)
+        if missing + spare > self.cache.num_available:
+            self.cache.release(lease)
+            sequence.lease = None
+            return False
+        self.cache.grow(lease, missing)
+        sequence.num_computed = lease.num_published * sequence.page_size
+        if sequence.cached_pages is None:
+            sequence.cached_pages = lease.num_published
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        self._on_admit(sequence)
+        return True
+
+
+def _missing_pages(sequence: Sequence) -> int:
+    assert sequence.lease is not None
+    return -(-len(sequence.tokens) // sequence.page_size) - len(sequence.lease.pages)
+
+
+def _has_unpublished_pages(sequence: Sequence) -> bool:
+    return sequence.lease is not None and sequence.lease.num_published < len(sequence.names)
+
+
+def _will_fill(sequence: Sequence, names: list[bytes], page: int) -> bool:
+    return sequence.names[page : page + 1] == [names[page]]

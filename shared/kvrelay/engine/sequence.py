@@ -1,0 +1,53 @@
+"""A sequence is its tokens, and how many of them have KV."""
+
+from collections.abc import Iterable
+
+from kvrelay.protocol.messages import Peer
+from kvrelay.radix.cache import Lease
+from kvrelay.radix.names import page_names, token_array
+
+
+class Sequence:
+    """Steps close the gap between `num_computed` and the end of `tokens`.
+
+    Both count work that has been launched, finished or not. A token that the device is still
+    sampling stands in `tokens` as a negative placeholder, after the `num_committed` real ones.
+    """
+
+    def __init__(self, root: bytes, tokens: Iterable[int], page_size: int) -> None:
+        self.root = root
+        self.page_size = page_size
+        self.tokens = token_array(tokens)
+        self.num_committed = len(self.tokens)
+        self.num_computed = 0
+        self.lease: Lease | None = None  # while it is admitted
+        self.source: Peer | None = None  # who may have pages that this worker lacks
+        self.is_fetching = False
+        self.cached_pages: int | None = None  # that no worker computed for this sequence
+        self.fetched_pages = 0
+        self._names: list[bytes] = []
+
+    @property
+    def gap(self) -> int:
+        """Tokens that the next steps must run."""
+        return len(self.tokens) - self.num_computed
+
+    @property
+    def is_growing(self) -> bool:
+        """Whether more tokens will be appended."""
+        return False
+
+    @property
+    def names(self) -> list[bytes]:
+        """Names of the full pages of committed tokens."""
+        named = len(self._names) * self.page_size
+        if self.num_committed - named >= self.page_size:
+            parent = self._names[-1] if self._names else self.root
+            unnamed = self.tokens[named : self.num_committed]
+            self._names += page_names(parent, unnamed, self.page_size)
+        return self._names
+
+    @property
+    def reusable_names(self) -> list[bytes]:
+        """The pages that need not be computed here, if anyone has them."""
+        return self.names

@@ -1,0 +1,5 @@
+"""Errors that are shown to the operator as they are, with no traceback."""
+
+
+class StartupError(Exception):
+    """A service cannot start. The message names the cause and, where there is one, the remedy."""

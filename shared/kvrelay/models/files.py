@@ -1,0 +1,31 @@
+"""Turns MODEL, a folder or a Hugging Face name, into a local folder."""
+
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+
+from kvrelay.errors import StartupError
+
+_METADATA = ["*.json", "*.jinja", "merges.txt", "tokenizer*.model"]
+# Not "*.safetensors": Mistral's repositories also hold a second, consolidated copy.
+_WEIGHTS = ["model*.safetensors"]
+
+
+def fetch_model(model: str, *, with_weights: bool) -> Path:
+    if (folder := Path(model).expanduser()).is_dir():
+        return folder.resolve()
+    try:
+        patterns = _METADATA + _WEIGHTS if with_weights else _METADATA
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except GatedRepoError as error:
+        raise StartupError(
+            f"{model} is gated: accept its terms on huggingface.co, then set HF_TOKEN"
+        ) from error
+    except (HFValidationError, RepositoryNotFoundError) as error:
+        raise StartupError(
+            f"{model!r} is neither a folder nor a model on huggingface.co; "
+            "check the name, and set HF_TOKEN if it is private"
+        ) from error
+    except OSError as error:
+        raise StartupError(f"could not download {model}: {error}") from error

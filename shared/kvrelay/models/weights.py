@@ -1,0 +1,92 @@
+"""Where tensors come from: safetensors files, or a seeded generator."""
+
+import zlib
+from hashlib import sha256
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from kvrelay.errors import StartupError
+from kvrelay.models.config import read_json
+
+_SAMPLES_PER_TENSOR = 256
+
+
+class Weights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def load(self, name: str, *shape: int) -> Tensor:
+        """The named tensor, on the target device and in the target dtype."""
+
+    def identity(self) -> str:
+        """Tells the tensors loaded so far from another checkpoint's."""
+
+
+class Checkpoint:
+    """`model.safetensors`, or the shards that its index lists."""
+
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+        self._digest = sha256()
+        index = folder / "model.safetensors.index.json"
+        files = ["model.safetensors"]
+        if index.exists() and not (folder / files[0]).exists():
+            files = sorted(set(read_json(index).get("weight_map", {}).values()))
+        self._file_of = {}
+        for file in files:
+            try:
+                shard = safe_open(folder / file, framework="pt")
+            except FileNotFoundError as error:
+                raise StartupError(
+                    f"{folder / file} is missing; only safetensors weights are loaded "
+                    "(--load-format dummy runs with random ones)"
+                ) from error
+            except (OSError, SafetensorError) as error:
+                raise StartupError(
+                    f"cannot read {folder / file}, which may be cut short or a Git LFS pointer: "
+                    f"{error}"
+                ) from error
+            self._file_of.update(dict.fromkeys(shard.keys(), shard))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._file_of
+
+    def load(self, name: str, *shape: int) -> Tensor:
+        if name not in self:
+            raise StartupError(f"the checkpoint has no tensor {name}")
+        tensor: Tensor = self._file_of[name].get_tensor(name)
+        if tensor.shape != shape or not tensor.is_floating_point() or tensor.element_size() < 2:
+            raise StartupError(
+                f"tensor {name} is {tensor.dtype} {list(tensor.shape)}, "
+                f"but config.json calls for unquantized {list(shape)}"
+            )
+        # A sample of every tensor tells fine-tunes apart without hashing gigabytes.
+        sample = tensor.flatten()[:: tensor.numel() // _SAMPLES_PER_TENSOR | 1]
+        self._digest.update(sample.float().numpy().tobytes())
+        return tensor.to(self._device, self._dtype)
+
+    def identity(self) -> str:
+        return self._digest.hexdigest()
+
+
+class RandomWeights:
+    """Each tensor is seeded by its name, so that every worker makes the same model."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def load(self, name: str, *shape: int) -> Tensor:
+        tensor = torch.empty(shape, device=self._device, dtype=self._dtype)
+        if name.endswith("norm.weight"):
+            return tensor.fill_(1)
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        return tensor.normal_(std=0.02, generator=generator)
+
+    def identity(self) -> str:
+        return f"dummy on {self._device.type}"  # each device type has its own generator

@@ -1,0 +1,118 @@
+"""Every setting, with its limits and help. The command line is generated from these."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Policy = Literal["lpm", "fcfs", "priority"]
+Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Seconds = Annotated[float, Meta(gt=0, le=86_400 * 365)]
+
+
+def flag(description: str, *aliases: str, negations: tuple[str, ...] = ()) -> Meta:
+    """Describes a field's flag. `negations` are further names for a switch's `--no-` form."""
+    return Meta(description=description, extra={"aliases": aliases, "negations": negations})
+
+
+class EngineOptions(Struct, frozen=True, kw_only=True):
+    """Workers"""
+
+    device: Annotated[Literal["auto", "cpu", "cuda"], flag("auto takes a GPU if there is one")] = (
+        "auto"
+    )
+    dtype: Annotated[
+        Literal["auto", "float32", "float16", "bfloat16"],
+        flag("of weights and KV; auto is the checkpoint's on a GPU and float32 on CPU"),
+    ] = "auto"
+    load_format: Annotated[
+        Literal["auto", "dummy"], flag("dummy is seeded random weights, for benchmarks")
+    ] = "auto"
+    kernels: Annotated[
+        Literal["auto", "triton", "torch"], flag("auto is Triton on a GPU and torch on CPU")
+    ] = "auto"
+    gpu_memory_fraction: Annotated[
+        Annotated[float, Meta(gt=0, le=1)],
+        flag("share of the card for all the workers on it together"),
+    ] = 0.9
+    max_total_tokens: Annotated[
+        Count | None,
+        flag("KV pool of each worker; by default what the GPU has room for, or 2 GiB on CPU"),
+    ] = None
+    page_size: Annotated[Annotated[int, Meta(ge=1, le=256)], flag("tokens in a page of KV")] = 16
+    max_step_tokens: Annotated[
+        Count | None,
+        flag(
+            "token budget of one step; by default 2048 on a GPU and 512 on CPU",
+            "chunked-prefill-size",
+            "max-num-batched-tokens",
+        ),
+    ] = None
+    max_running_requests: Annotated[
+        Count | None,
+        flag(
+            "sequences that one worker runs at once; by default 256 on a GPU and 64 on CPU",
+            "max-num-seqs",
+        ),
+    ] = None
+    local_prefill_tokens: Annotated[
+        Annotated[int, Meta(ge=0, le=2**31 - 1)],
+        flag("a decode worker computes an uncached remainder up to this long itself"),
+    ] = 128
+    transfer_timeout_seconds: Annotated[
+        Seconds, flag("a hand-off that is silent for this long is computed locally instead")
+    ] = 30.0
+    cuda_graphs: Annotated[bool, flag("replay small steps as CUDA graphs, on Triton kernels")] = (
+        True
+    )
+
+
+class GatewayOptions(Struct, frozen=True, kw_only=True):
+    """Gateway"""
+
+    host: Annotated[str, flag("address to listen on")] = "127.0.0.1"
+    port: Annotated[
+        Annotated[int, Meta(ge=0, le=65535)], flag("port to listen on; 0 takes a free one")
+    ] = 8000
+    api_key: Annotated[
+        tuple[Annotated[str, Meta(pattern="^[!-~]+$")], ...],
+        flag("require this bearer token; repeat it for several, each with its own cache"),
+    ] = ()
+    served_model_name: Annotated[
+        str | None, flag("the name that clients use; by default MODEL")
+    ] = None
+    max_model_len: Annotated[
+        Count | None,
+        flag("most tokens in a prompt and its reply; by default the model's", "context-length"),
+    ] = None
+    enable_prefix_caching: Annotated[
+        bool,
+        flag(
+            "reuse KV between requests",
+            "enable-radix-attention",
+            negations=("disable-radix-attention", "disable-radix-cache"),
+        ),
+    ] = True
+    scheduling_policy: Annotated[
+        Policy, flag("order of the queue; lpm is longest cached prefix first", "schedule-policy")
+    ] = "lpm"
+    max_overtake_seconds: Annotated[
+        Annotated[float, Meta(ge=0)],
+        flag("after this wait, no later arrival is admitted ahead of a request"),
+    ] = 60.0
+    max_queued_requests: Annotated[Count, flag("with this many waiting, answer 429")] = 16_384
+    resume_timeout_seconds: Annotated[
+        Seconds, flag("how long requests are held while no decode worker is ready")
+    ] = 120.0
+
+
+class ClusterOptions(Struct, frozen=True, kw_only=True):
+    """Processes"""
+
+    prefill: Annotated[
+        Annotated[int, Meta(ge=0, le=64)],
+        flag("prefill workers; with 0, decode workers compute every prompt"),
+    ] = 1
+    decode: Annotated[Annotated[int, Meta(ge=1, le=64)], flag("decode workers")] = 1
+    drain_timeout_seconds: Annotated[
+        Seconds, flag("how long requests may take to finish after Ctrl-C or SIGTERM")
+    ] = 30.0

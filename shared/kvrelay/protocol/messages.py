@@ -1,0 +1,239 @@
+"""Every message between services.
+
+worker  -> directory   Announce, again and again
+gateway -> worker      Hello, once a connection; Generate; Cancel
+worker  -> gateway     Status, as a heartbeat; CacheChanges; Updates
+receiver -> holder     Fetch; Landed; EndFetch
+holder -> receiver     Pages, with the KV in a second frame; Computing; FetchFailed
+"""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+# Change it whenever a message changes: peers of different versions then ignore each other.
+VERSION = b"kvrelay/1\n"
+MAX_FRAME_BYTES = 256 * 2**20
+
+Role = Literal["prefill", "decode"]
+WorkerState = Literal["starting", "ready", "draining"]
+FinishReason = Literal["stop", "length"]
+Index = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+
+# A routing id for a peer that dialled us; an endpoint for one that we dial.
+Peer = bytes | str
+
+
+class Fingerprint(Struct, frozen=True):
+    """All that must be equal for two workers' pages to be interchangeable."""
+
+    weights: str
+    dtype: str
+    page_size: int
+
+    def differences(self, other: "Fingerprint") -> str:
+        return ", ".join(
+            f"{name} {getattr(self, name)} against {getattr(other, name)}"
+            for name in self.__struct_fields__
+            if getattr(self, name) != getattr(other, name)
+        )
+
+
+class Capacity(Struct, frozen=True):
+    """What a worker can take on."""
+
+    pages: int
+    sequences: int
+    step_tokens: int
+    local_prefill_tokens: int
+
+
+class PageCounts(Struct, frozen=True):
+    total: int = 0
+    free: int = 0
+    cached: int = 0
+    pinned: int = 0
+
+
+class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How one choice is generated. Lengths count output tokens."""
+
+    max_tokens: Index
+    min_tokens: Index = 0
+    seed: Annotated[int, Meta(ge=0)] = 0
+    temperature: float = 0.0
+    top_k: Index = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[Index, float] = {}
+    stop_tokens: frozenset[Index] = frozenset()
+    top_logprobs: Index | None = None  # None: no logprobs; 0: the chosen token's alone
+
+
+class Logprob(Struct, frozen=True, array_like=True):
+    """A token's log probability, and the likeliest (token, logprob) pairs in its place."""
+
+    value: float
+    top: list[tuple[int, float]]
+
+
+class PromptReport(Struct, frozen=True):
+    """Where a prompt's KV came from."""
+
+    cached_tokens: int
+    transferred_tokens: int
+    logprobs: list[Logprob] | None  # for positions `Generate.score_from` onward
+
+
+class Update(Struct, array_like=True):
+    """News of one sequence. The first carries `prompt`; the last has a reason or an error."""
+
+    id: int
+    tokens: list[int] = []
+    steps: int = 0
+    logprobs: list[Logprob] | None = None
+    finish_reason: FinishReason | None = None
+    prompt: PromptReport | None = None
+    error: str | None = None
+
+
+class _Message(Struct, frozen=True, tag=True):
+    pass
+
+
+class Announce(_Message, frozen=True):
+    id: str
+    role: Role
+    host: str
+    pid: int
+    endpoint: str
+
+
+class Hello(_Message, frozen=True):
+    """Subscribes to a worker's status, and to its cache from a full listing onward."""
+
+
+class Status(_Message, frozen=True):
+    """A starting worker has no fingerprint or capacity yet."""
+
+    state: WorkerState = "starting"
+    running: int = 0
+    pages: PageCounts = PageCounts()
+    fingerprint: Fingerprint | None = None
+    capacity: Capacity | None = None
+
+
+class CacheChanges(_Message, frozen=True):
+    stored: list[bytes]
+    evicted: list[bytes]
+
+
+class Generate(_Message, frozen=True):
+    """Starts one choice, or resumes it if `tokens` goes on past the prompt."""
+
+    id: int
+    root: bytes
+    tokens: list[Index]
+    prompt_len: Annotated[int, Meta(ge=1)]
+    sampling: Sampling
+    prefill: str | None = None  # endpoint of a worker that will compute what this one lacks
+    score_from: Annotated[int, Meta(ge=1)] | None = None  # first prompt position to get a logprob
+
+
+class Cancel(_Message, frozen=True):
+    id: int
+
+
+class Updates(_Message, frozen=True):
+    updates: list[Update]
+
+
+class Prompt(Struct, frozen=True):
+    root: bytes
+    tokens: list[Index]
+
+
+class Fetch(_Message, frozen=True):
+    """Asks for the pages `names[first_page:]`. The asker holds those before them.
+
+    With `compute`, a prefill worker computes whichever of them it lacks.
+    """
+
+    id: int
+    fingerprint: Fingerprint
+    names: list[bytes]
+    first_page: Index
+    compute: Prompt | None = None
+
+
+class Pages(_Message, frozen=True):
+    id: int
+    first_page: int
+    count: Annotated[int, Meta(ge=1)]
+    cached_pages: int  # how many of the fetch's names nobody had to compute
+
+
+class Landed(_Message, frozen=True):
+    """The receiver has written every page before `end_page`, so the holder may send more."""
+
+    id: int
+    end_page: int
+
+
+class EndFetch(_Message, frozen=True):
+    """The receiver has all its pages, or no longer wants them."""
+
+    id: int
+
+
+class Computing(_Message, frozen=True):
+    """These fetches are not forgotten."""
+
+    ids: list[int]
+
+
+class FetchFailed(_Message, frozen=True):
+    id: int
+    reason: str
+
+
+class PeerGone(Struct, frozen=True):
+    """Never sent: the socket layer reports with it that a connection has ended."""
+
+
+Message = (
+    Announce
+    | Hello
+    | Status
+    | CacheChanges
+    | Generate
+    | Cancel
+    | Updates
+    | Fetch
+    | Pages
+    | Landed
+    | EndFetch
+    | Computing
+    | FetchFailed
+)
+
+_encoder = msgspec.msgpack.Encoder()
+_decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(Message)
+
+
+def encode(message: Message) -> bytes:
+    return VERSION + _encoder.encode(message)
+
+
+def decode(frame: memoryview) -> Message:
+    """Raises ValueError for anything but a well-typed message of this version."""
+    if frame[: len(VERSION)] != VERSION:
+        raise ValueError("not a message of this protocol version")
+    try:
+        return _decoder.decode(frame[len(VERSION) :])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(str(error)) from error

@@ -1,0 +1,1 @@
+"""Content-named pages of KV, and the tree that indexes them. No I/O and no torch."""

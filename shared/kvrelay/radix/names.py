@@ -1,0 +1,44 @@
+"""A page's name is a hash of its tokens and its parent's name, so it stands for a whole prefix."""
+
+from array import array
+from bisect import bisect_left
+from collections.abc import Container, Iterable, Sequence
+from hashlib import sha256
+from typing import TypeAlias
+
+import msgspec
+
+from kvrelay.protocol.messages import Fingerprint
+
+Tokens: TypeAlias = "array[int]"
+
+
+def token_array(tokens: Iterable[int]) -> Tokens:
+    return array("i", tokens)
+
+
+def root_name(fingerprint: Fingerprint, *scope: str | bytes | None) -> bytes:
+    """The parent of a first page. Only requests with equal roots can share pages."""
+    return sha256(msgspec.msgpack.encode((fingerprint, scope))).digest()
+
+
+def page_names(parent: bytes, tokens: Tokens, page_size: int) -> list[bytes]:
+    """Names each full page of `tokens`, which follow the page named `parent`."""
+    names = []
+    for end in range(page_size, len(tokens) + 1, page_size):
+        parent = sha256(parent + tokens[end - page_size : end].tobytes()).digest()
+        names.append(parent)
+    return names
+
+
+def reusable_pages(first_predicted: int, page_size: int) -> int:
+    """How many pages may come from a cache, if logits must predict this position onward.
+
+    Pages hold no logits, so the token before that position has to be run.
+    """
+    return (first_predicted - 1) // page_size
+
+
+def count_held(names: Sequence[bytes], held: Container[bytes]) -> int:
+    """How many leading names are in `held`, which has every parent of each page that it has."""
+    return bisect_left(names, True, key=lambda name: name not in held)

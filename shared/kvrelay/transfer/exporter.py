@@ -1,0 +1,121 @@
+"""The holder's side of a fetch."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvrelay.engine.runner import ModelRunner
+from kvrelay.engine.sequence import Sequence
+from kvrelay.protocol.messages import Computing, Fetch, FetchFailed, Landed, Pages, Peer
+from kvrelay.radix.cache import Lease, RadixCache
+from kvrelay.transfer.link import Link
+
+FRAME_BYTES = 4 * 2**20
+KEEP_ALIVES_PER_TIMEOUT = 4
+
+
+def window_bytes(page_bytes: int, step_pages: int) -> int:
+    """How much may be on its way to one peer: two steps' pages, so that sending keeps up.
+
+    This bounds the buffers on both devices and in the sockets, however slow the peer is.
+    """
+    return max(2 * step_pages * page_bytes, 2 * page_bytes, 2 * FRAME_BYTES)
+
+
+@dataclass(eq=False)
+class Export:
+    peer: Peer
+    fetch: Fetch
+    sent: int  # every page before this one has been sent
+    landed: int
+    sequence: Sequence | None = None  # that computes the missing pages, if any does
+    lease: Lease | None = None  # pins pages from `open` until the last is sent
+    deadline: float | None = None  # for the next `Landed`, while any is owed
+
+
+class Exporter:
+    def __init__(
+        self,
+        runner: ModelRunner,
+        cache: RadixCache,
+        link: Link,
+        timeout: float,
+        on_end: Callable[[Export], None],
+    ) -> None:
+        self._runner, self._cache, self._link = runner, cache, link
+        self._timeout = timeout
+        self._on_end = on_end
+        self._frame_pages = max(1, FRAME_BYTES // runner.page_bytes)
+        step_pages = runner.capacity.step_tokens // runner.page_size
+        self._window_pages = window_bytes(runner.page_bytes, step_pages) // runner.page_bytes
+        self._exports: dict[tuple[Peer, int], Export] = {}
+        self._next_keep_alive = 0.0
+
+    def __len__(self) -> int:
+        return len(self._exports)
+
+    def accept(self, peer: Peer, fetch: Fetch) -> Export:
+        """Keeps the receiver waiting, but pins nothing until `open`."""
+        self.end(peer, fetch.id)
+        export = Export(peer, fetch, sent=fetch.first_page, landed=fetch.first_page)
+        self._exports[peer, fetch.id] = export
+        return export
+
+    def open(self, export: Export) -> None:
+        export.lease = self._cache.acquire(export.fetch.names)
+
+    def on_landed(self, peer: Peer, message: Landed) -> None:
+        export = self._exports.get((peer, message.id))
+        if export and export.landed < message.end_page <= export.sent:
+            export.landed, export.deadline = message.end_page, None
+
+    def end(self, peer: Peer, fetch_id: int) -> None:
+        if export := self._exports.pop((peer, fetch_id), None):
+            self._unpin(export)
+            self._on_end(export)
+
+    def end_all(self, peer: Peer) -> None:
+        for export in [each for each in self._exports.values() if each.peer == peer]:
+            self.end(peer, export.fetch.id)
+
+    def pump(self, now: float) -> None:
+        """Pins and sends what has been published, and gives up on receivers that are silent."""
+        in_flight: Counter[Peer] = Counter()
+        for export in list(self._exports.values()):
+            if export.deadline is not None and now > export.deadline:
+                self._link.send(export.peer, FetchFailed(export.fetch.id, "it fell silent"))
+                self.end(export.peer, export.fetch.id)
+            else:
+                in_flight[export.peer] += export.sent - export.landed
+        for export in self._exports.values():
+            in_flight[export.peer] += self._send(
+                export, self._window_pages - in_flight[export.peer]
+            )
+            if export.deadline is None and export.sent > export.landed:
+                export.deadline = now + self._timeout
+        if now >= self._next_keep_alive:
+            self._next_keep_alive = now + self._timeout / KEEP_ALIVES_PER_TIMEOUT
+            for peer in in_flight:
+                self._link.send(peer, Computing([id for to, id in self._exports if to == peer]))
+
+    def _send(self, export: Export, allowance: int) -> int:
+        """Returns how many pages it sent."""
+        if export.lease is None:
+            return 0
+        names, first = export.fetch.names, export.sent
+        self._cache.follow(export.lease, names)
+        pages = export.lease.pages[first : first + allowance]
+        cached = (export.sequence.cached_pages or 0) if export.sequence else len(names)
+        for start in range(0, len(pages), self._frame_pages):
+            frame = pages[start : start + self._frame_pages]
+            header = Pages(export.fetch.id, first + start, len(frame), cached)
+            self._link.send_pages(export.peer, header, self._runner.read_pages(frame))
+        export.sent += len(pages)
+        if export.sent == len(names):
+            self._unpin(export)
+        return len(pages)
+
+    def _unpin(self, export: Export) -> None:
+        if export.lease:
+            self._cache.release(export.lease)
+            export.lease = None

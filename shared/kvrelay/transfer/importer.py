@@ -1,0 +1,122 @@
+"""The receiver's side of a fetch."""
+
+import itertools
+import logging
+from dataclasses import dataclass
+from typing import Generic
+
+from torch import Tensor
+
+from kvrelay.engine.runner import ModelRunner
+from kvrelay.engine.scheduler import S, Scheduler
+from kvrelay.protocol.messages import (
+    Computing,
+    EndFetch,
+    Fetch,
+    FetchFailed,
+    Landed,
+    Pages,
+    Peer,
+    Prompt,
+)
+from kvrelay.transfer.link import Link
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Import(Generic[S]):
+    id: int
+    peer: Peer
+    sequence: S
+    end_page: int
+    counts_hits: bool  # pages that come back after a preemption are no cache hit
+    deadline: float | None = None  # None: just heard from
+
+
+class Importer(Generic[S]):
+    def __init__(
+        self, runner: ModelRunner, scheduler: Scheduler[S], link: Link, timeout: float
+    ) -> None:
+        self._runner, self._scheduler, self._link = runner, scheduler, link
+        self._timeout = timeout
+        self._ids = itertools.count()
+        self._imports: dict[tuple[Peer, int], _Import[S]] = {}
+
+    def start(self, sequence: S, peer: Peer, end_page: int, *, compute: bool) -> None:
+        """Fetches what a newly admitted sequence lacks before `end_page`. It waits meanwhile."""
+        first_page = sequence.num_computed // sequence.page_size
+        if first_page >= end_page:
+            return
+        prompt = None
+        if compute:
+            prompt = Prompt(
+                sequence.root, sequence.tokens[: end_page * sequence.page_size].tolist()
+            )
+        id = next(self._ids)
+        counts_hits = sequence.cached_pages == first_page and not sequence.fetched_pages
+        self._imports[peer, id] = _Import(id, peer, sequence, end_page, counts_hits)
+        sequence.is_fetching = True
+        names = sequence.names[:end_page]
+        self._link.send(peer, Fetch(id, self._runner.fingerprint, names, first_page, prompt))
+
+    def on_pages(self, peer: Peer, message: Pages, data: Tensor | None) -> None:
+        """`data` is the frame's bytes, on the device."""
+        if not (fetch := self._imports.get((peer, message.id))):
+            return
+        sequence, runner = fetch.sequence, self._runner
+        assert sequence.lease is not None
+        first, end = message.first_page, message.first_page + message.count
+        if (
+            data is None
+            or len(data) != message.count * runner.page_bytes
+            or first * sequence.page_size != sequence.num_computed
+            or end > fetch.end_page
+        ):
+            self._fail(fetch, "a frame was not the one expected")
+            return
+        pages = data.view(runner.pool.dtype).view(-1, *runner.page_shape)
+        runner.write_pages(sequence.lease.pages[first:end], pages)
+        self._scheduler.advance(sequence, end * sequence.page_size)
+        sequence.fetched_pages += message.count
+        if fetch.counts_hits:
+            sequence.cached_pages = min(message.cached_pages, end)
+        if end == fetch.end_page:
+            self._end(fetch)
+        else:
+            fetch.deadline = None
+            self._link.send(peer, Landed(fetch.id, end))
+
+    def on_computing(self, peer: Peer, message: Computing) -> None:
+        for id in message.ids:
+            if fetch := self._imports.get((peer, id)):
+                fetch.deadline = None
+
+    def on_failed(self, peer: Peer, message: FetchFailed) -> None:
+        if fetch := self._imports.get((peer, message.id)):
+            self._fail(fetch, f"the holder says that {message.reason}")
+
+    def fail_all(self, peer: Peer) -> None:
+        for fetch in [each for each in self._imports.values() if each.peer == peer]:
+            self._fail(fetch, "the holder is gone")
+
+    def expire(self, now: float) -> None:
+        for fetch in list(self._imports.values()):
+            if fetch.deadline is None:
+                fetch.deadline = now + self._timeout
+            elif now > fetch.deadline:
+                self._fail(fetch, f"the holder was silent for {self._timeout:g} s")
+
+    def cancel(self, sequence: S) -> None:
+        if sequence.is_fetching:
+            self._end(next(each for each in self._imports.values() if each.sequence is sequence))
+
+    def _fail(self, fetch: _Import[S], reason: str) -> None:
+        logger.warning("computing pages here, since a fetch failed: %r", reason)
+        fetch.sequence.source = None
+        self._end(fetch)
+
+    def _end(self, fetch: _Import[S]) -> None:
+        del self._imports[fetch.peer, fetch.id]
+        fetch.sequence.is_fetching = False
+        self._link.send(fetch.peer, EndFetch(fetch.id))
