@@ -1,0 +1,3 @@
+from kvrelay_cli.main import main
+
+main()

@@ -1,0 +1,121 @@
+"""Command-line flags and `KVRELAY_*` variables, generated from the structs of `kvrelay.options`."""
+
+import argparse
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar, get_args
+
+import msgspec
+from msgspec import Struct, inspect
+
+from kvrelay.errors import StartupError
+
+O = TypeVar("O", bound=Struct)  # noqa: E741
+
+_SWITCH_WORDS = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off"), False),
+}
+
+
+@dataclass(frozen=True)
+class _Flag:
+    field: msgspec.structs.FieldInfo
+    names: tuple[str, ...]
+    negations: tuple[str, ...]  # names that turn a switch off
+    help: str
+
+    @property
+    def is_switch(self) -> bool:
+        return isinstance(self.field.default, bool)
+
+    @property
+    def is_repeatable(self) -> bool:
+        return isinstance(self.field.default, tuple)
+
+
+class _Record(argparse.Action):
+    """Keeps every use of a flag, so that uses that contradict each other can be refused."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        use = option_string, self.const if self.nargs == 0 else values
+        setattr(namespace, self.dest, [*getattr(namespace, self.dest), use])
+
+
+def add_flags(parser: argparse.ArgumentParser, options: type[Struct]) -> None:
+    group = parser.add_argument_group(options.__doc__)
+    for flag in _flags(options):
+        shared: dict[str, Any] = {"dest": flag.field.name, "action": _Record, "default": []}
+        names = [f"--{name}" for name in flag.names]
+        if flag.is_switch:
+            negations = [f"--{name}" for name in flag.negations]
+            group.add_argument(*names, nargs=0, const=True, help=flag.help, **shared)
+            group.add_argument(*negations, nargs=0, const=False, help="turn that off", **shared)
+        else:
+            group.add_argument(*names, metavar=_metavar(flag), help=flag.help, **shared)
+
+
+def read_options(options: type[O], args: argparse.Namespace, environ: Mapping[str, str]) -> O:
+    """A flag wins over its variable."""
+    values = {}
+    for flag in _flags(options):
+        uses = getattr(args, flag.field.name) or _uses_in_environment(flag, environ)
+        if flag.is_repeatable and uses:
+            values[flag.field.name] = _convert(flag, uses[0][0], [value for _, value in uses])
+            continue
+        for source, given in uses:
+            value = _convert(flag, source, given)
+            if values.setdefault(flag.field.name, value) != value:
+                raise StartupError(f"{uses[0][0]} and {source} contradict each other")
+    return options(**values)
+
+
+def _flags(options: type[Struct]) -> list[_Flag]:
+    flags = []
+    for field in msgspec.structs.fields(options):
+        meta, name = get_args(field.type)[-1], field.name.replace("_", "-")
+        negations = (f"no-{name}", *meta.extra["negations"]) if field.default is True else ()
+        default = "on" if field.default is True else field.default
+        help = meta.description + ("" if default in (None, ()) else f" (default: {default})")
+        flags.append(_Flag(field, (name, *meta.extra["aliases"]), negations, help))
+    return flags
+
+
+def _metavar(flag: _Flag) -> str:
+    kind = get_args(flag.field.type)[0]
+    if isinstance(inspect.type_info(kind), inspect.LiteralType):
+        return "|".join(get_args(kind))
+    return flag.field.name.rpartition("_")[2].upper()
+
+
+def _uses_in_environment(flag: _Flag, environ: Mapping[str, str]) -> list[tuple[str, object]]:
+    uses: list[tuple[str, object]] = []
+    for name in (*flag.names, *flag.negations):
+        variable = "KVRELAY_" + name.replace("-", "_").upper()
+        if not (text := environ.get(variable, "").strip()):
+            continue
+        if flag.is_repeatable:
+            uses += [(variable, item.strip()) for item in text.split(",")]
+        elif not flag.is_switch:
+            uses.append((variable, text))
+        elif text.lower() in _SWITCH_WORDS:
+            uses.append((variable, _SWITCH_WORDS[text.lower()] != (name in flag.negations)))
+        else:
+            raise StartupError(f"{variable}={text!r}: expected 1 or 0")
+    return uses
+
+
+def _convert(flag: _Flag, source: str, value: object) -> object:
+    kind = flag.field.type
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError as error:
+        shown = "" if flag.is_repeatable else f" {value!r}"  # keys stay out of logs
+        choices = f"; choose from {_metavar(flag)}" if "|" in _metavar(flag) else ""
+        raise StartupError(f"{source}{shown}: {error}{choices}") from error

@@ -1,0 +1,131 @@
+"""Starts the services as processes, restarts any that dies, and drains them on a signal."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import time
+from asyncio.subprocess import PIPE, Process
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from kvrelay.errors import StartupError
+from kvrelay_cli.child import Launch
+from kvrelay_cli.logs import STARTUP_FAILED
+from kvrelay_gateway.spec import GatewaySpec
+
+logger = logging.getLogger(__name__)
+
+MAX_RESTART_DELAY_SECONDS = 30.0
+STABLE_SECONDS = 30.0  # a process that lived this long is restarted with no delay
+EXIT_GRACE_SECONDS = 5.0
+
+# Defaults for the children; the operator's own environment wins.
+ENVIRONMENT = {
+    "TOKENIZERS_PARALLELISM": "false",  # the gateway brings its own threads
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+class Supervisor:
+    def __init__(self, launches: list[Launch], drain_timeout: float) -> None:
+        self._launches = launches
+        self._drain_timeout = drain_timeout
+        self._processes: dict[str, Process] = {}
+        self._is_ready = False
+        self._stopping = asyncio.Event()
+
+    async def run(self, until_ready: Coroutine[Any, Any, None]) -> None:
+        """Returns once drained. Raises StartupError if a child ends before `until_ready` does."""
+        for signum in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(signum, self._on_signal)
+        starting = asyncio.create_task(until_ready)
+        starting.add_done_callback(self._on_ready)
+        keepers = [asyncio.create_task(self._keep_alive(launch)) for launch in self._launches]
+        tasks = [*keepers, asyncio.create_task(self._stopping.wait())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            for task in (starting, *tasks):
+                task.cancel()
+            await self._stop()
+
+    def _on_ready(self, starting: asyncio.Task[None]) -> None:
+        self._is_ready = not starting.cancelled()
+
+    def _on_signal(self) -> None:
+        if self._stopping.is_set():
+            self._drain_timeout = 0
+        else:
+            logger.info("finishing the requests in hand; signal again to stop at once")
+            self._stopping.set()
+
+    async def _keep_alive(self, launch: Launch) -> None:
+        delay = 0.0
+        while True:
+            started = time.monotonic()
+            process = self._processes[launch.name] = await _spawn(launch)
+            status = await process.wait()
+            ending = f"{launch.name} {_describe(status)}"
+            if not self._is_ready:
+                raise StartupError(f"{ending} while starting")
+            if time.monotonic() - started > STABLE_SECONDS or status <= 0:
+                delay = 0
+            logger.warning("%s; restarting it%s", ending, f" in {delay:g} s" if delay else "")
+            await asyncio.sleep(delay)
+            delay = min(2 * delay or 1, MAX_RESTART_DELAY_SECONDS)
+
+    async def _stop(self) -> None:
+        """The gateway goes first, since its requests need the workers until they end."""
+        if not self._is_ready:
+            self._drain_timeout = 0
+        gateways = {each.name for each in self._launches if isinstance(each.spec, GatewaySpec)}
+        for is_gateway in (True, False):
+            await self._end(
+                [p for n, p in self._processes.items() if (n in gateways) == is_gateway]
+            )
+
+    async def _end(self, processes: list[Process]) -> None:
+        _signal(processes, signal.SIGTERM)
+        started = time.monotonic()
+        while (
+            self._drain_timeout
+            and time.monotonic() - started < self._drain_timeout + EXIT_GRACE_SECONDS
+            and any(process.returncode is None for process in processes)
+        ):
+            await asyncio.sleep(0.05)
+        _signal(processes, signal.SIGKILL)
+        for process in processes:
+            await process.wait()
+
+
+async def _spawn(launch: Launch) -> Process:
+    spec = launch.spec
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", "kvrelay_cli.child", launch.name),
+        stdin=PIPE,
+        env=ENVIRONMENT | os.environ,
+        pass_fds=(spec.http_fd, spec.directory_fd) if isinstance(spec, GatewaySpec) else (),
+        start_new_session=True,  # Ctrl-C reaches only the supervisor, which orders the stop
+    )
+    assert process.stdin is not None
+    process.stdin.write(msgspec.json.encode(launch) + b"\n")
+    return process
+
+
+def _signal(processes: list[Process], signum: signal.Signals) -> None:
+    for process in processes:
+        with suppress(ProcessLookupError):
+            process.send_signal(signum)
+
+
+def _describe(status: int) -> str:
+    if status < 0:
+        return f"was ended by {signal.Signals(-status).name}"
+    return "failed" if status == STARTUP_FAILED else f"exited with status {status}"

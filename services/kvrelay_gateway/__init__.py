@@ -1,0 +1,1 @@
+"""The gateway: speaks HTTP, holds the waiting queue, and turns tokens into text."""

@@ -1,0 +1,1 @@
+"""The HTTP interface: OpenAI's routes and shapes, and a few of our own."""

@@ -1,0 +1,177 @@
+"""The routes, and what stands in front of all of them: keys, limits and error objects."""
+
+import asyncio
+import hmac
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from kvrelay_gateway.api.intake import Caller, Intake, Order
+from kvrelay_gateway.api.responses import json_response, send_stream, send_whole
+from kvrelay_gateway.api.schema import MAX_BODY_BYTES
+from kvrelay_gateway.api.shapes import Shaper
+from kvrelay_gateway.cluster import Cluster
+from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.reply import Reply
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+OPEN_PATHS = ("/health", "/ready")
+BODY_TIMEOUT_SECONDS = 60
+LARGE_BODY_BYTES = 256 * 2**10
+
+
+class Api:
+    def __init__(self, cluster: Cluster, intake: Intake, api_keys: tuple[str, ...]) -> None:
+        self.is_draining = False
+        self.requests_in_flight = 0
+        self._cluster, self._intake, self._api_keys = cluster, intake, api_keys
+        self._started = int(time.time())
+        # Two lanes, so that megabytes of text never stand in front of an ordinary request.
+        # One thread each keeps requests in their order of arrival.
+        self._small_bodies = ThreadPoolExecutor(1, thread_name_prefix="intake")
+        self._large_bodies = ThreadPoolExecutor(1, thread_name_prefix="large-intake")
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES + 1)
+        app.add_routes(
+            [
+                web.post("/v1/chat/completions", self._chat),
+                web.post("/v1/completions", self._completion),
+                web.post("/tokenize", self._tokenize),
+                web.post("/detokenize", self._detokenize),
+                web.get("/v1/models", self._models),
+                web.get("/v1/models/{name:.+}", self._model),
+                web.get("/v1/cluster", self._cluster_view),
+                web.get("/health", self._health),
+                web.get("/ready", self._ready),
+            ]
+        )
+        return app
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        self.requests_in_flight += 1
+        try:
+            if request.path not in OPEN_PATHS:
+                self._authenticate(request)
+                if self.is_draining and request.method == "POST":
+                    raise ApiError(503, "the server is shutting down")
+            return await handler(request)
+        except ApiError as error:
+            return _error_response(error)
+        except web.HTTPException as error:
+            where = f"{request.method} {request.path:.200}"
+            return _error_response(ApiError(error.status, f"{error.reason}: {where}"))
+        except Exception:
+            logger.exception("a request failed")
+            return _error_response(ApiError(500, "internal error; the gateway's log has the cause"))
+        finally:
+            self.requests_in_flight -= 1
+
+    def _authenticate(self, request: web.Request) -> str | None:
+        """Returns the caller's key, if keys are in use."""
+        if not self._api_keys:
+            return None
+        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and token.isascii():
+            for key in self._api_keys:
+                if hmac.compare_digest(key, token.strip()):
+                    return key
+        message = "send a valid key as 'Authorization: Bearer KEY'"
+        raise ApiError(401, message, code="invalid_api_key")
+
+    async def _read(self, request: web.Request, work: Callable[..., T], *more: object) -> T:
+        """Reads the body and runs `work` on it, off the event loop."""
+        too_large = ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
+        if (request.content_length or 0) > MAX_BODY_BYTES:
+            raise too_large
+        try:
+            raw = await asyncio.wait_for(request.read(), BODY_TIMEOUT_SECONDS)
+        except web.HTTPRequestEntityTooLarge as error:
+            raise too_large from error
+        except TimeoutError as error:
+            raise ApiError(408, f"the body took more than {BODY_TIMEOUT_SECONDS} s") from error
+        except (web.RequestPayloadError, ConnectionError) as error:
+            raise ApiError(400, f"the body could not be read: {error}") from error
+        lane = self._large_bodies if len(raw) > LARGE_BODY_BYTES else self._small_bodies
+        return await asyncio.get_running_loop().run_in_executor(lane, work, raw, *more)
+
+    async def _generate(
+        self, request: web.Request, take: Callable[[bytes, Caller], Order]
+    ) -> web.StreamResponse:
+        caller = Caller(self._cluster.check_open(), self._authenticate(request))
+        order = await self._read(request, take, caller)
+        shaper = Shaper(order, self._intake.name, self._intake.tokenizer.vocabulary)
+        with Reply(self._cluster, order.choices, order.choices_per_prompt) as reply:
+            if order.stream:
+                return await send_stream(request, reply, shaper, include_usage=order.include_usage)
+            return await send_whole(reply, shaper)
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, self._intake.chat)
+
+    async def _completion(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, self._intake.completion)
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        return json_response(await self._read(request, self._intake.tokenize))
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        return json_response(await self._read(request, self._intake.detokenize))
+
+    def _model_card(self) -> dict[str, Any]:
+        return {
+            "id": self._intake.name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "kvrelay",
+            "max_model_len": self._intake.context_length,
+        }
+
+    async def _models(self, request: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": [self._model_card()]})
+
+    async def _model(self, request: web.Request) -> web.Response:
+        self._intake.check_model(request.match_info["name"])
+        return json_response(self._model_card())
+
+    async def _cluster_view(self, request: web.Request) -> web.Response:
+        dispatcher = self._cluster.dispatcher
+        workers = [
+            {
+                "id": worker.info.id,
+                "role": worker.info.role,
+                "host": worker.info.host,
+                "pid": worker.info.pid,
+                "state": worker.status.state,
+                "running": worker.status.running,
+                "pages": worker.status.pages,
+            }
+            for worker in sorted(dispatcher.workers.values(), key=lambda each: each.info.id)
+        ]
+        return json_response({"waiting": dispatcher.num_waiting, "workers": workers})
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return json_response({"status": "ok"})
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        if self.is_draining:
+            raise ApiError(503, "the server is shutting down")
+        if not self._cluster.is_ready:
+            raise ApiError(503, "workers are starting")
+        return json_response({"status": "ready"})
+
+
+def _error_response(error: ApiError) -> web.Response:
+    response = json_response(error.body(), error.status)
+    if error.status in (429, 503):
+        response.headers["Retry-After"] = "1"
+    return response

@@ -1,0 +1,75 @@
+"""OpenAI's reply objects."""
+
+import secrets
+import time
+from typing import Any
+
+from kvrelay_gateway.api.intake import Order
+from kvrelay_gateway.choice import Delta, ScoredToken
+from kvrelay_gateway.text.vocabulary import Vocabulary
+
+Json = dict[str, Any]
+
+
+class Shaper:
+    """Shapes one reply, whole or as chunks."""
+
+    def __init__(self, order: Order, model: str, vocabulary: Vocabulary) -> None:
+        self._order, self._vocabulary = order, vocabulary
+        chat_kind = "chat.completion.chunk" if order.stream else "chat.completion"
+        self.id = ("chatcmpl-" if order.is_chat else "cmpl-") + secrets.token_hex(12)
+        self._head = {
+            "id": self.id,
+            "object": chat_kind if order.is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def envelope(self, choices: list[Any], **more: Json) -> Json:
+        return {**self._head, "choices": choices, **more}
+
+    def choice(self, delta: Delta) -> Json:
+        order, text = self._order, "".join(delta.texts)
+        choice: Json = {"index": delta.index}
+        if order.is_chat:
+            role = {"role": "assistant"} if delta.is_first else {}
+            choice["delta" if order.stream else "message"] = role | {"content": text}
+        else:
+            choice["text"] = text
+        shape_logprobs = self._chat_logprobs if order.is_chat else self._completion_logprobs
+        choice["logprobs"] = shape_logprobs(delta.scored) if order.with_logprobs else None
+        choice["finish_reason"] = delta.finish_reason
+        if order.with_token_ids:
+            choice["token_ids"] = delta.tokens
+        return choice
+
+    def _chat_logprobs(self, scored: list[ScoredToken]) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            label, data = self._vocabulary.label(token), self._vocabulary.bytes_of(token)
+            return {"token": label, "logprob": logprob, "bytes": list(data)}
+
+        content = [
+            entry(token, logprob.value) | {"top_logprobs": [entry(*each) for each in logprob.top]}
+            for token, logprob, _ in scored
+            if logprob
+        ]
+        return {"content": content, "refusal": None}
+
+    def _completion_logprobs(self, scored: list[ScoredToken]) -> Json:
+        label = self._vocabulary.label
+
+        def alternatives(each: ScoredToken) -> dict[str, float] | None:
+            """The token itself is always among them. Of two with one label, the likelier stays."""
+            if not each.logprob:
+                return None
+            table: dict[str, float] = {}
+            for token, value in (*each.logprob.top, (each.token, each.logprob.value)):
+                table.setdefault(label(token), value)
+            return table
+
+        return {
+            "tokens": [label(each.token) for each in scored],
+            "token_logprobs": [each.logprob and each.logprob.value for each in scored],
+            "top_logprobs": [alternatives(each) for each in scored],
+            "text_offset": [each.text_offset for each in scored],
+        }

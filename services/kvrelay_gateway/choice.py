@@ -1,0 +1,108 @@
+"""One choice's output: from a worker's updates to the text and logprobs that a client sees."""
+
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvrelay.protocol.messages import FinishReason, Logprob, PromptReport, Update
+from kvrelay_gateway.scheduling.job import Job
+from kvrelay_gateway.text.stream import Detokenizer, StopStrings
+from kvrelay_gateway.text.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextRules:
+    stop: tuple[str, ...] = ()
+    keep_stop: bool = False
+    skip_special: bool = True
+    starts_text: bool = False  # a chat reply does; a completion continues its prompt
+
+
+class ScoredToken(NamedTuple):
+    token: int
+    logprob: Logprob | None  # nothing predicts a prompt's first token
+    text_offset: int
+
+
+@dataclass
+class Delta:
+    """A stretch of one choice. A whole reply is its deltas joined."""
+
+    index: int
+    is_first: bool
+    texts: list[str] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    scored: list[ScoredToken] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+    def extend(self, later: "Delta") -> None:
+        self.texts += later.texts
+        self.tokens += later.tokens
+        self.scored += later.scored
+        self.finish_reason = later.finish_reason
+
+
+class Choice:
+    def __init__(
+        self, index: int, job: Job, vocabulary: Vocabulary, rules: TextRules, echo: str | None
+    ) -> None:
+        self.index, self.job = index, job
+        self.num_tokens = 0
+        self.is_finished = False
+        self.report: PromptReport | None = None
+        self.first_output_at = 0.0
+        self._steps: list[int] = []  # on each decode worker that it has run on
+        self._vocabulary, self._rules, self._echo = vocabulary, rules, echo
+        self._text = Detokenizer(
+            vocabulary, starts_text=rules.starts_text, skip_special=rules.skip_special
+        )
+        self._stops = StopStrings(rules.stop, keep_stop=rules.keep_stop)
+
+    @property
+    def steps(self) -> int:
+        return sum(self._steps)
+
+    def take(self, update: Update) -> Delta:
+        """Tokens after the one that completes a stop string are dropped, and not counted."""
+        delta = Delta(self.index, is_first=self.report is None)
+        if update.prompt:
+            self._steps.append(0)
+            if delta.is_first:
+                self.report, self.first_output_at = update.prompt, time.monotonic()
+                self._echo_prompt(delta, update.prompt)
+        self._steps[-1] = update.steps
+
+        sampling = self.job.sampling
+        for at, token in enumerate(update.tokens):
+            self.num_tokens += 1
+            delta.tokens.append(token)
+            if update.logprobs:
+                offset = len(self._echo or "") + self._text.num_chars
+                delta.scored.append(ScoredToken(token, update.logprobs[at], offset))
+            if token not in sampling.stop_tokens or self._rules.keep_stop:
+                may_stop = self.num_tokens > sampling.min_tokens
+                delta.texts.append(self._stops.push(self._text.push(token), may_stop=may_stop))
+            if self._stops.is_stopped:
+                break
+        if update.finish_reason and not self._stops.is_stopped:
+            delta.texts += self._stops.push(self._text.flush()), self._stops.flush()
+        delta.finish_reason = "stop" if self._stops.is_stopped else update.finish_reason
+        self.is_finished = delta.finish_reason is not None
+        return delta
+
+    def _echo_prompt(self, delta: Delta, report: PromptReport) -> None:
+        if self._echo is None:
+            return
+        delta.texts.append(self._echo)
+        if report.logprobs is None:
+            return
+        text = Detokenizer(self._vocabulary, starts_text=True, skip_special=False)
+        for token, logprob in zip(self.job.prompt, [None, *report.logprobs], strict=True):
+            delta.scored.append(ScoredToken(token, logprob, min(text.num_chars, len(self._echo))))
+            is_added_bos = (
+                logprob is None
+                and token in self._vocabulary.special
+                and not self._echo.startswith(self._vocabulary.label(token))
+            )
+            if not is_added_bos:
+                text.push(token)

@@ -1,0 +1,94 @@
+"""A request in progress: its choices, run as jobs, and merged into one stream of deltas."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any, Self
+
+from kvrelay.protocol.messages import PromptReport, Update
+from kvrelay_gateway.choice import Choice, Delta
+from kvrelay_gateway.cluster import Cluster, Ticket
+from kvrelay_gateway.errors import ApiError
+
+
+class Reply:
+    """Entering submits the jobs. Leaving, in any way, cancels those that still run."""
+
+    def __init__(self, cluster: Cluster, choices: list[Choice], choices_per_prompt: int) -> None:
+        self._cluster, self._choices = cluster, choices
+        self._by_prompt = [
+            choices[start : start + choices_per_prompt]
+            for start in range(0, len(choices), choices_per_prompt)
+        ]
+        self._tickets = [Ticket(choice.job, partial(self._hear, choice)) for choice in choices]
+        self._news: asyncio.Queue[tuple[Choice, Update | ApiError]] = asyncio.Queue()
+
+    def __enter__(self) -> Self:
+        self._cluster.submit(self._tickets)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._cluster.cancel([choice.job for choice in self._choices])
+
+    def _hear(self, choice: Choice, news: Update | ApiError) -> None:
+        self._news.put_nowait((choice, news))
+
+    async def deltas(self) -> AsyncIterator[tuple[Delta, bool]]:
+        """Yields each delta, and whether it is the reply's last."""
+        unfinished = len(self._choices)
+        while unfinished:
+            choice, news = await self._news.get()
+            if choice.is_finished:
+                continue
+            if isinstance(news, ApiError):
+                raise news
+            delta = choice.take(news)
+            if delta.finish_reason:
+                unfinished -= 1
+                self._cluster.cancel([choice.job])  # only the gateway sees stop strings
+            yield delta, not unfinished
+
+    def usage(self) -> dict[str, Any]:
+        """A prompt counts once, however many choices share it."""
+        prompt = sum(len(group[0].job.prompt) for group in self._by_prompt)
+        cached = sum(
+            min(_report(each).cached_tokens for each in group) for group in self._by_prompt
+        )
+        completion = sum(choice.num_tokens for choice in self._choices)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+    def stats(self) -> dict[str, Any]:
+        tickets, choices = self._tickets, self._choices
+        arrived = choices[0].job.arrived_at
+        dispatched = min(ticket.dispatched_at or arrived for ticket in tickets)
+        first_output = min(choice.first_output_at for choice in choices)
+        prefill_workers = (ticket.prefill_worker for ticket in tickets)
+        return {
+            "queue_ms": _milliseconds(dispatched - arrived),
+            "prefill_ms": _milliseconds(first_output - dispatched),
+            "decode_ms": _milliseconds(time.monotonic() - first_output),
+            "prefill_worker": next(filter(None, prefill_workers), None),
+            "decode_worker": tickets[0].decode_worker,
+            "transferred_tokens": sum(_report(choice).transferred_tokens for choice in choices),
+            "model_steps": max(choice.steps for choice in choices),
+            # Every token is sampled: there is no grammar to force one, and no draft.
+            "forced_tokens": 0,
+            "drafted_tokens": 0,
+            "accepted_tokens": 0,
+            "resumes": max(ticket.resumes for ticket in tickets),
+        }
+
+
+def _report(choice: Choice) -> PromptReport:
+    assert choice.report is not None, "a finished choice has had its first update"
+    return choice.report
+
+
+def _milliseconds(seconds: float) -> float:
+    return round(1000 * seconds, 2)

@@ -1,0 +1,1 @@
+"""Which request goes next, and to whom. Plain Python over a mirror of the workers' caches."""

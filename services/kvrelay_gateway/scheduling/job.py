@@ -1,0 +1,44 @@
+"""One choice of one request: all that is needed to start it, or to resume it elsewhere."""
+
+import itertools
+from dataclasses import dataclass, field
+
+from kvrelay.protocol.messages import Generate, Sampling
+from kvrelay.radix.names import Tokens, reusable_pages
+
+_ids = itertools.count()
+
+
+@dataclass(eq=False, slots=True, kw_only=True)
+class Job:
+    prompt: Tokens
+    root: bytes
+    names: list[bytes]  # of the prompt's full pages
+    page_size: int
+    sampling: Sampling
+    score_from: int | None = None
+    priority: int = 0
+    arrived_at: float = 0.0
+    output: list[int] = field(default_factory=list)
+    id: int = field(default_factory=lambda: next(_ids))
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.output)
+
+    @property
+    def num_reusable(self) -> int:
+        """How many of `names` a cache can spare this job."""
+        return reusable_pages(self.score_from or len(self.prompt), self.page_size)
+
+    @property
+    def private_pages(self) -> int:
+        """Pages beyond `names` that it has now, or will within a page's worth of tokens."""
+        soon = min(self.length + self.page_size, len(self.prompt) + self.sampling.max_tokens)
+        return -(-soon // self.page_size) - len(self.names)
+
+    def message(self, prefill: str | None) -> Generate:
+        tokens = self.prompt.tolist() + self.output
+        return Generate(
+            self.id, self.root, tokens, len(self.prompt), self.sampling, prefill, self.score_from
+        )
