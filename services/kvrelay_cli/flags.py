@@ -112,10 +112,11 @@ def _uses_in_environment(flag: _Flag, environ: Mapping[str, str]) -> list[tuple[
 
 
 def _convert(flag: _Flag, source: str, value: object) -> object:
-    kind = flag.field.type
     try:
-        return msgspec.convert(value, kind, strict=False)
-    except msgspec.ValidationError as error:
+        if isinstance(flag.field.default, float):
+            value = float(str(value))  # msgspec reads numbers as JSON does, and would refuse ".5"
+        return msgspec.convert(value, flag.field.type, strict=False)
+    except (ValueError, msgspec.ValidationError) as error:
         shown = "" if flag.is_repeatable else f" {value!r}"  # keys stay out of logs
         choices = f"; choose from {_metavar(flag)}" if "|" in _metavar(flag) else ""
         raise StartupError(f"{source}{shown}: {error}{choices}") from error

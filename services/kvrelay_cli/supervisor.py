@@ -26,6 +26,8 @@ EXIT_GRACE_SECONDS = 5.0
 
 # Defaults for the children; the operator's own environment wins.
 ENVIRONMENT = {
+    # Workers share the cores: an OpenMP thread that spins for long starves the other worker.
+    "GOMP_SPINCOUNT": "2000",
     "TOKENIZERS_PARALLELISM": "false",  # the gateway brings its own threads
     "TRANSFORMERS_VERBOSITY": "error",
 }

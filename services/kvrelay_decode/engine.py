@@ -16,6 +16,7 @@ from torch import Tensor
 
 from kvrelay.engine.core import Engine
 from kvrelay.engine.device import Fence, upload
+from kvrelay.engine.memory import SCORED_ROWS
 from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.scheduler import Chunk
 from kvrelay.protocol.messages import (
@@ -132,9 +133,8 @@ class DecodeEngine(Engine[Generation]):
     def _score(self, step: _Step, generation: Generation, hidden: Tensor, start: int) -> None:
         """Launches logprobs of the prompt tokens that follow `hidden`'s, which begin at `start`."""
         end = min(start + len(hidden) + 1, generation.prompt_len)
-        # The output head runs on no more rows at once than sampling does.
         while (first := generation.next_scored) < end:
-            last = generation.next_scored = min(first + self.runner.capacity.sequences, end)
+            last = generation.next_scored = min(first + SCORED_ROWS, end)
             logits = self.runner.model.logits(hidden[first - 1 - start : last - 1 - start])
             tokens = upload(generation.tokens[first:last], np.int64, hidden.device)
             counts = [generation.sampling.top_logprobs] * len(tokens)

@@ -52,7 +52,7 @@ class Generation(Sequence):
         self, tokens: list[int], logprobs: list[Logprob] | None, reason: FinishReason | None
     ) -> Update:
         self.is_finished = reason is not None
-        update = Update(self.id, tokens, self.steps, logprobs, reason)
+        update = Update(self.id, tokens, self.steps, self.preemptions, logprobs, reason)
         if not self._has_reported:
             self._has_reported = True
             update.prompt = PromptReport(

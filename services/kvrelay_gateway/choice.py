@@ -51,7 +51,7 @@ class Choice:
         self.is_finished = False
         self.report: PromptReport | None = None
         self.first_output_at = 0.0
-        self._steps: list[int] = []  # on each decode worker that it has run on
+        self._latest: list[Update] = []  # from each decode worker that it has run on
         self._vocabulary, self._rules, self._echo = vocabulary, rules, echo
         self._text = Detokenizer(
             vocabulary, starts_text=rules.starts_text, skip_special=rules.skip_special
@@ -60,17 +60,21 @@ class Choice:
 
     @property
     def steps(self) -> int:
-        return sum(self._steps)
+        return sum(update.steps for update in self._latest)
+
+    @property
+    def preemptions(self) -> int:
+        return sum(update.preemptions for update in self._latest)
 
     def take(self, update: Update) -> Delta:
         """Tokens after the one that completes a stop string are dropped, and not counted."""
         delta = Delta(self.index, is_first=self.report is None)
         if update.prompt:
-            self._steps.append(0)
+            self._latest.append(update)
             if delta.is_first:
                 self.report, self.first_output_at = update.prompt, time.monotonic()
                 self._echo_prompt(delta, update.prompt)
-        self._steps[-1] = update.steps
+        self._latest[-1] = update
 
         sampling = self.job.sampling
         for at, token in enumerate(update.tokens):

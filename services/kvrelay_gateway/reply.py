@@ -81,6 +81,7 @@ class Reply:
             "forced_tokens": 0,
             "drafted_tokens": 0,
             "accepted_tokens": 0,
+            "preemptions": sum(choice.preemptions for choice in choices),
             "resumes": max(ticket.resumes for ticket in tickets),
         }
 

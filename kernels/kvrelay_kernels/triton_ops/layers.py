@@ -104,7 +104,7 @@ def _rope_and_store(
 
     slot = tl.load(slots + token).to(tl.int64)
     kv_head = tl.arange(0, KV_HEADS_BLOCK)[:, None]
-    is_stored = (kv_head < KV_HEADS) & (slot >= 0)
+    is_stored = kv_head < tl.where(slot >= 0, KV_HEADS, 0)  # padding stores no head
     key = row + (HEADS + kv_head) * HEAD_DIM
     offset = (slot * KV_HEADS + kv_head) * HEAD_DIM
     _norm_and_rotate(

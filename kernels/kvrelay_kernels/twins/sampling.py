@@ -28,7 +28,7 @@ def _cutoff(logits: Tensor, temperature: float, top_k: float, top_p: float, min_
     cutoff = logits.max() + temperature * (math.log(min_p) if min_p else -math.inf)
     if 0 < top_k < len(logits):
         kth = logits.topk(int(top_k)).values[-1]
-        logits = logits[logits >= kth]
+        logits = logits[~(logits < kth)]  # never empty, even if all are NaN
         cutoff = cutoff.maximum(kth)
     if top_p < 1:
         ranked = logits.sort(descending=True).values

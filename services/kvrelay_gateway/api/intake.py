@@ -126,6 +126,8 @@ class Intake:
         messages = [_plain_message(message) for message in body.messages or ()]
         if isinstance(body, ChatBody):
             self._check_chars("messages", sum(len(message["content"]) for message in messages))
+        if _is_deeper_than(limit := schema.MAX_TEMPLATE_KWARGS_DEPTH, body.chat_template_kwargs):
+            raise bad_field("chat_template_kwargs", f"may nest at most {limit} deep")
         opens_reply = body.add_generation_prompt
         if opens_reply is None:
             opens_reply = not body.continue_final_message
@@ -255,6 +257,13 @@ class Intake:
 
 def _choice_seed(seed: int, choice: int) -> int:
     return int.from_bytes(sha256(f"{seed}/{choice}".encode()).digest()[:8])
+
+
+def _is_deeper_than(depth: int, value: object) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_is_deeper_than(depth - 1, item) for item in items)
 
 
 def _split_prompts(prompt: str | list[Any]) -> list[str | list[int]]:

@@ -15,6 +15,7 @@ MAX_BODY_BYTES = 8 * 2**20
 MAX_SEQUENCES = 2048  # prompts times n
 MAX_TOTAL_PROMPT_TOKENS = 2**22  # over all those sequences
 MAX_PROMPT_LOGPROBS = 2**20  # entries, alternatives included
+MAX_TEMPLATE_KWARGS_DEPTH = 32
 MAX_LOGGED_FIELDS = 256
 
 NonNegative = Annotated[int, Meta(ge=0)]

@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from itertools import islice
 
 from tokenizers import Tokenizer
 
@@ -18,7 +19,9 @@ class Vocabulary:
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self.special = frozenset(id for id, token in added.items() if token.special)
-        self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
+        # Any token of whole characters, for another token to be decoded after.
+        plain = (id for id in range(tokenizer.get_vocab_size()) if tokenizer.decode([id]).isalnum())
+        self._anchor = list(islice(plain, 1))
         self.bytes_of = cache(self._bytes_of)
 
     def label(self, token: int) -> str:

@@ -12,6 +12,8 @@ CPU_POOL_MAX_TOKENS = 2**17
 CUDA_OVERHEAD_BYTES = GIB
 # Logits are copied by penalties and logprobs: this many float32 rows live for each sequence.
 LOGITS_COPIES = 6
+# Prompt logprobs run the output head on this many positions at a time.
+SCORED_ROWS = 128
 
 
 class GpuShare(Struct, frozen=True):
@@ -31,7 +33,7 @@ def step_bytes(config: ModelConfig, element_bytes: int, step_tokens: int, sequen
     width = 4 * config.hidden_size + 3 * qkv + 3 * config.intermediate_size
     # Doubled, since the allocator keeps blocks of sizes that the next step cannot use.
     activations = 2 * step_tokens * width * element_bytes
-    return activations + sequences * config.vocab_size * 4 * LOGITS_COPIES
+    return activations + max(sequences, SCORED_ROWS) * config.vocab_size * 4 * LOGITS_COPIES
 
 
 def gpu_pool_tokens(budget: int, worker_bytes: int, share: GpuShare, token_bytes: int) -> int:

@@ -94,6 +94,7 @@ class Scheduler(Generic[S]):
                     self._preempt(self.running[-1])
 
     def _preempt(self, sequence: S) -> None:
+        sequence.preemptions += 1
         self._on_preempt(sequence)
         self.remove(sequence)
         self.waiting.appendleft(sequence)

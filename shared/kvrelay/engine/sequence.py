@@ -25,6 +25,7 @@ class Sequence:
         self.is_fetching = False
         self.cached_pages: int | None = None  # that no worker computed for this sequence
         self.fetched_pages = 0
+        self.preemptions = 0
         self._names: list[bytes] = []
 
     @property

@@ -59,9 +59,13 @@ def _start_runner(spec: WorkerSpec) -> ModelRunner:
 
 def _choose_hardware(spec: WorkerSpec) -> tuple[torch.device, str, Backend]:
     options = spec.options
-    on_gpu = options.device != "cpu" and torch.cuda.is_available()
-    if options.device == "cuda" and not on_gpu:
+    has_gpu = torch.cuda.is_available()
+    if options.device == "cuda" and not has_gpu:
         raise StartupError(f"--device cuda: torch {torch.__version__} finds no GPU")
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    on_gpu = options.device == "cuda" or (
+        options.device == "auto" and has_gpu and not is_interpreted
+    )
 
     dtype: str = options.dtype
     if dtype == "auto":
@@ -72,7 +76,6 @@ def _choose_hardware(spec: WorkerSpec) -> tuple[torch.device, str, Backend]:
     backend = options.kernels
     if backend == "auto":
         backend = "triton" if on_gpu else "torch"
-    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     if backend == "triton" and on_gpu == is_interpreted:
         raise StartupError(
             "Triton kernels need either a GPU, or --device cpu and TRITON_INTERPRET=1"

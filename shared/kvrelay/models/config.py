@@ -8,7 +8,12 @@ from msgspec import Struct
 
 from kvrelay.errors import StartupError
 
-ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+FAMILIES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
 ROPE_TYPES = ("default", "linear", "llama3")
 
 
@@ -56,8 +61,9 @@ def read_config(folder: Path) -> ModelConfig:
     from transformers import AutoConfig
 
     raw = read_json(folder / "config.json")
-    architecture = (raw.get("architectures") or ["(none given)"])[0]
-    _require("architecture", architecture, ARCHITECTURES)
+    for architecture in raw.get("architectures") or ():
+        _require("architecture", architecture, tuple(FAMILIES.values()))
+    _require("model_type", family := raw.get("model_type"), tuple(FAMILIES))
     if quantization := raw.get("quantization_config"):
         raise StartupError(f"quantization {quantization.get('quant_method')!r} is not supported")
     try:
@@ -69,10 +75,11 @@ def read_config(folder: Path) -> ModelConfig:
     _require("rope type", hf.rope_parameters["rope_type"], ROPE_TYPES)
     _require("partial_rotary_factor", hf.rope_parameters.get("partial_rotary_factor", 1), (1,))
 
-    family = architecture.removesuffix("ForCausalLM")
-    window = None if family == "Llama" else hf.sliding_window
-    layer_types = hf.layer_types if "Qwen" in family else ["sliding"] * hf.num_hidden_layers
-    attention_bias = family in ("Llama", "Qwen3") and hf.attention_bias
+    window = None if family == "llama" else hf.sliding_window
+    layer_types = (
+        hf.layer_types if family in ("qwen2", "qwen3") else ["sliding"] * hf.num_hidden_layers
+    )
+    attention_bias = family in ("llama", "qwen3") and hf.attention_bias
     return ModelConfig(
         vocab_size=hf.vocab_size,
         hidden_size=hf.hidden_size,
@@ -84,10 +91,10 @@ def read_config(folder: Path) -> ModelConfig:
         context_length=hf.max_position_embeddings,
         rope=msgspec.convert(hf.rope_parameters, Rope, strict=False),
         norm_eps=hf.rms_norm_eps,
-        qk_norm=family == "Qwen3",
-        qkv_bias=family == "Qwen2" or attention_bias,
+        qk_norm=family == "qwen3",
+        qkv_bias=family == "qwen2" or attention_bias,
         output_bias=attention_bias,
-        mlp_bias=family == "Llama" and hf.mlp_bias,
+        mlp_bias=family == "llama" and hf.mlp_bias,
         tied_embeddings=hf.tie_word_embeddings,
         dtype=str(hf.dtype or "bfloat16").removeprefix("torch."),
         eos_tokens=_eos_tokens(folder, hf.eos_token_id, hf.vocab_size),
@@ -109,6 +116,7 @@ def _require(what: str, value: object, supported: tuple[object, ...]) -> None:
 
 def _eos_tokens(folder: Path, eos: int | list[int] | None, vocab_size: int) -> tuple[int, ...]:
     if (path := folder / "generation_config.json").exists():
-        eos = read_json(path).get("eos_token_id", eos)
+        generation_eos = read_json(path).get("eos_token_id")
+        eos = eos if generation_eos is None else generation_eos
     tokens = [eos] if isinstance(eos, int) else eos or []
     return tuple(token for token in tokens if 0 <= token < vocab_size)

@@ -27,5 +27,5 @@ def fetch_model(model: str, *, with_weights: bool) -> Path:
             f"{model!r} is neither a folder nor a model on huggingface.co; "
             "check the name, and set HF_TOKEN if it is private"
         ) from error
-    except OSError as error:
+    except Exception as error:  # the hub client passes its HTTP library's own errors on
         raise StartupError(f"could not download {model}: {error}") from error

@@ -94,7 +94,8 @@ class Update(Struct, array_like=True):
 
     id: int
     tokens: list[int] = []
-    steps: int = 0
+    steps: int = 0  # on this worker so far, like `preemptions`
+    preemptions: int = 0
     logprobs: list[Logprob] | None = None
     finish_reason: FinishReason | None = None
     prompt: PromptReport | None = None

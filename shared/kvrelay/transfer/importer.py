@@ -30,7 +30,6 @@ class _Import(Generic[S]):
     peer: Peer
     sequence: S
     end_page: int
-    counts_hits: bool  # pages that come back after a preemption are no cache hit
     deadline: float | None = None  # None: just heard from
 
 
@@ -54,8 +53,7 @@ class Importer(Generic[S]):
                 sequence.root, sequence.tokens[: end_page * sequence.page_size].tolist()
             )
         id = next(self._ids)
-        counts_hits = sequence.cached_pages == first_page and not sequence.fetched_pages
-        self._imports[peer, id] = _Import(id, peer, sequence, end_page, counts_hits)
+        self._imports[peer, id] = _Import(id, peer, sequence, end_page)
         sequence.is_fetching = True
         names = sequence.names[:end_page]
         self._link.send(peer, Fetch(id, self._runner.fingerprint, names, first_page, prompt))
@@ -79,7 +77,7 @@ class Importer(Generic[S]):
         runner.write_pages(sequence.lease.pages[first:end], pages)
         self._scheduler.advance(sequence, end * sequence.page_size)
         sequence.fetched_pages += message.count
-        if fetch.counts_hits:
+        if not sequence.preemptions:  # its own pages, coming back, are no cache hit
             sequence.cached_pages = min(message.cached_pages, end)
         if end == fetch.end_page:
             self._end(fetch)

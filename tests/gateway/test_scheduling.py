@@ -1,0 +1,204 @@
+"""The real queue, routing and books, with pretend workers and no model."""
+
+import random
+from collections import Counter
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvrelay.protocol.messages import Announce, CacheChanges, Capacity, Sampling, Status
+from kvrelay.radix.cache import RadixCache
+from kvrelay.radix.names import page_names, token_array
+from kvrelay_gateway.scheduling.dispatcher import Dispatcher
+from kvrelay_gateway.scheduling.job import Job
+from kvrelay_gateway.scheduling.queue import WaitingQueue
+from kvrelay_gateway.scheduling.workers import WorkerView
+
+PAGE = 4
+paths = st.lists(st.integers(0, 1), max_size=5)
+
+
+def make_job(path, **fields):
+    """A page for each element of `path`, and one token more."""
+    prompt = token_array([token for token in path for _ in range(PAGE)] + [0])
+    names = page_names(b"root", prompt, PAGE)
+    sampling = Sampling(max_tokens=2)
+    return Job(
+        prompt=prompt, root=b"root", names=names, page_size=PAGE, sampling=sampling, **fields
+    )
+
+
+def add_worker(dispatcher, name, pages=1000, sequences=8, step_tokens=64, local=0):
+    status = Status("ready", capacity=Capacity(pages, sequences, step_tokens, local))
+    worker = WorkerView(Announce(name, name.partition("-")[0], "host", 1, name), status)
+    dispatcher.workers[name] = worker
+    return worker
+
+
+def cached_pages(job, held):
+    return next((at for at, name in enumerate(job.names) if name not in held), len(job.names))
+
+
+@settings(max_examples=300)
+@given(
+    policy=st.sampled_from(["lpm", "fcfs", "priority"]),
+    bound=st.sampled_from([0, 6, 1000]),
+    events=st.lists(
+        st.tuples(
+            st.sampled_from(["add", "add", "store", "evict", "take", "cancel"]),
+            paths,
+            st.integers(0, 1),
+        ),
+        min_size=10,
+        max_size=60,
+    ),
+)
+def test_the_front_is_always_what_a_full_sort_would_give(policy, bound, events):
+    held, stored, waiting = set(), [], []
+    queue = WaitingQueue(policy, bound, held)
+    for now, (event, path, number) in enumerate(events):
+        if event == "add":
+            waiting.append(make_job(path, priority=number, arrived_at=now))
+            queue.add(waiting[-1])
+        elif event == "store":
+            stored.append(make_job(path).names)
+            new = set(stored[-1]) - held
+            held.update(new)
+            queue.on_pages_held(new)
+        elif event == "evict" and stored:
+            stored.pop(-number)
+            held.intersection_update(name for names in stored for name in names)
+        elif event == "cancel" and waiting:
+            queue.remove(waiting.pop(-number))
+        if event == "take" and waiting:
+            ranks = {
+                "lpm": lambda job: (job.priority, -cached_pages(job, held)),
+                "priority": lambda job: job.priority,
+                "fcfs": lambda job: 0,
+            }
+            is_overdue = now - waiting[0].arrived_at >= bound
+            expected = waiting[0] if is_overdue else min(waiting, key=ranks[policy])
+            assert queue.first(now) is expected
+            waiting.remove(expected)
+            queue.remove(expected)
+        assert len(queue) == len(waiting)
+    for job in waiting:
+        queue.remove(job)
+    assert not queue._watchers
+    assert not queue._heap
+
+
+def test_order_costs_a_few_lookups_a_request_at_ten_thousand_waiting():
+    class CountingSet(set):
+        lookups = 0
+
+        def __contains__(self, name):
+            self.lookups += 1
+            return super().__contains__(name)
+
+    rng, held = random.Random(0), CountingSet()
+    queue = WaitingQueue("lpm", 1000, held)
+    for index in range(10_000):
+        queue.add(make_job([0] * rng.randrange(8) + [index + 1]))
+    held.update(make_job([0] * 8).names)
+    queue.on_pages_held(held)
+    order = []
+    while job := queue.first(0):
+        queue.remove(job)
+        order.append((-len(job.names), job.id))
+    assert order == sorted(order)
+    assert len(order) == 10_000
+    assert held.lookups < 15 * 10_000
+
+
+@settings(max_examples=200)
+@given(
+    arrivals=st.lists(paths, min_size=1, max_size=25),
+    rng=st.randoms(use_true_random=False),
+    policy=st.sampled_from(["lpm", "fcfs", "priority"]),
+)
+def test_no_job_starves_no_worker_is_overbooked_and_the_books_close(arrivals, rng, policy):
+    bound = 5
+    dispatcher = Dispatcher(policy, bound)
+    for name in ("prefill-0", "prefill-1", "decode-0", "decode-1"):
+        add_worker(dispatcher, name, pages=9, sequences=3, step_tokens=4)
+    waiting, running = [], []
+    for now in range(1000):
+        if arrivals:
+            waiting.append(make_job(arrivals.pop(), arrived_at=now, priority=rng.randrange(2)))
+            dispatcher.submit(waiting[-1])
+        for job, route in dispatcher.dispatch(now):
+            if job in waiting:
+                assert job is waiting[0] or now - waiting[0].arrived_at < bound
+                waiting.remove(job)
+                running.append(job)
+            jobs = route.decode.jobs
+            pages = {name for each in jobs for name in each.names}
+            assert len(jobs) <= 3
+            assert len(pages) + sum(each.private_pages for each in jobs) <= 9
+        event = rng.randrange(8) if now < 100 else 0
+        if event < 3 and running:
+            dispatcher.remove(running.pop(rng.randrange(len(running))))
+        elif event < 5 and running:
+            dispatcher.on_prompt_done(rng.choice(running))
+        elif event == 5 and waiting:
+            dispatcher.remove(waiting.pop(rng.randrange(len(waiting))))
+        elif event == 6:
+            name = rng.choice(sorted(dispatcher.workers))
+            dispatcher.remove_worker(dispatcher.workers[name])
+            add_worker(dispatcher, name, pages=9, sequences=3, step_tokens=4)
+        if not (arrivals or waiting or running):
+            break
+    assert not (waiting or running or dispatcher.routes or dispatcher.num_waiting)
+    assert not dispatcher._held
+    for worker in dispatcher.workers.values():
+        assert (worker.jobs, worker.booked, worker.backlog_tokens) == (set(), Counter(), 0)
+
+
+def test_followers_of_a_cold_prefix_go_where_it_is_being_computed():
+    dispatcher = Dispatcher("lpm", 60)
+    for name in ("prefill-0", "prefill-1", "decode-0", "decode-1"):
+        add_worker(dispatcher, name, sequences=4)
+    for index in range(8):
+        dispatcher.submit(make_job([7] * 100 + [index]))
+    routes = [route for _, route in dispatcher.dispatch(0)]
+    assert len(routes) == 8
+    assert sum(route.prefill_tokens for route in routes) == (100 + 8) * PAGE
+
+
+def test_cold_prompts_stay_at_the_gateway_while_prefill_is_behind():
+    dispatcher = Dispatcher("lpm", 60)
+    add_worker(dispatcher, "prefill-0", step_tokens=PAGE)
+    add_worker(dispatcher, "decode-0")
+    jobs = [make_job([index] * 4) for index in range(3)]
+    for job in jobs:
+        dispatcher.submit(job)
+    assert [job for job, _ in dispatcher.dispatch(0)] == jobs[:1]
+    dispatcher.on_prompt_done(jobs[0])
+    assert [job for job, _ in dispatcher.dispatch(0)] == jobs[1:2]
+
+
+@pytest.mark.parametrize(("policy", "low", "high"), [("lpm", 0.97, 1), ("fcfs", 0, 0.2)])
+def test_hit_rate_with_more_prefixes_than_the_pool_holds(policy, low, high):
+    groups, each, pages = 192, 4, 64
+    dispatcher = Dispatcher(policy, 1000)
+    worker, cache = add_worker(dispatcher, "decode-0", pages=1024, sequences=32), RadixCache(1024)
+    jobs = [make_job([index % groups] * pages + [index]) for index in range(groups * each)]
+    random.Random(0).shuffle(jobs)
+    for job in jobs:
+        dispatcher.submit(job)
+
+    hits, running = 0, []
+    while dispatcher.num_waiting:
+        for job, _ in dispatcher.dispatch(0):
+            lease = cache.acquire(job.names)
+            hits += len(lease.pages)
+            cache.grow(lease, len(job.names) + job.private_pages - len(lease.pages))
+            cache.publish(lease, job.names)
+            running.append((job, lease))
+        job, lease = running.pop(0)
+        cache.release(lease)
+        dispatcher.on_cache_changes(worker, cache.take_changes() or CacheChanges([], []))
+        dispatcher.remove(job)
+    assert low <= hits / (groups * (each - 1) * pages) <= high

@@ -1,0 +1,103 @@
+"""What only a GPU can show. The kernel tests have `gpu` cases of their own."""
+
+import random
+
+import pytest
+import torch
+import transformers
+
+from kvrelay_kernels import triton_ops, twins
+from kvrelay_kernels.batch import Span
+from tests.support.engines import Pair, make_runner
+from tests.support.kernels import random_step
+from tests.support.models import FAMILIES, prompt
+from tests.support.server import Server, cached_tokens, tokens_of
+
+pytestmark = pytest.mark.gpu
+
+
+def test_the_top_pages_of_a_layer_of_over_2_to_the_31_elements():
+    page = (16, 8, 128)
+    first_page = 2**31 // (16 * 8 * 128) + 1
+    batch, _, count = random_step([(0, 40), (0, 3)], 16, 4, "cuda", first_page=first_page)
+    pool = torch.zeros(1, 2, first_page + count, *page, dtype=torch.bfloat16, device="cuda")
+    qkv = torch.randn(43, 48, 128, device="cuda").bfloat16()
+    cos_sin = torch.rand(64, 2, 64, device="cuda")
+    top = torch.arange(first_page, first_page + count, dtype=torch.int32, device="cuda")
+
+    queries = triton_ops.rope_and_store(qkv, pool[0], batch, cos_sin, None, 1e-5)
+    assert not pool[:, :, :first_page].any()
+    assert torch.equal(pool[0, 1].flatten(0, 1)[batch.slots.long()], qkv[:, -8:])
+    torch.testing.assert_close(
+        triton_ops.paged_attention(queries, pool[0], batch, None),
+        twins.paged_attention(queries, pool[0], batch, None),
+        atol=3e-2,
+        rtol=3e-2,
+    )
+    data = triton_ops.gather_pages(pool, top)
+    assert torch.equal(data, pool[:, :, first_page:].movedim(2, 0))
+    triton_ops.scatter_pages(pool, top, -data)
+    assert torch.equal(-data, pool[:, :, first_page:].movedim(2, 0))
+
+
+@pytest.mark.parametrize("sequences", [3, 5, 9])
+def test_padded_graphs_equal_eager_steps_and_padding_writes_nothing(llama, sequences):
+    results = []
+    for cuda_graphs in (True, False):
+        runner = make_runner(llama.folder, device="cuda", cuda_graphs=cuda_graphs)
+        for position in range(2):
+            spans = [Span([page + position], position, [page + 1]) for page in range(sequences)]
+            hidden = runner.run(spans)
+        results.append((hidden.clone(), runner.pool))
+        is_written = ~torch.isnan(runner.pool).all(dim=(0, 1, 4, 5))
+        assert (
+            int(is_written.sum()) == int(is_written[1 : sequences + 1, :2].sum()) == 2 * sequences
+        )
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_float32_tokens_equal_transformers_through_graphs_and_the_hand_off(tiny, family):
+    model = tiny(family)
+    pair = Pair(model.folder, steps_ahead=True, device="cuda", max_step_tokens=64)
+    prompts = [prompt(length) for length in (300, 45, 17, 1, 2)]
+    batch = [pair.submit(each, 12, hand_off=True) for each in prompts]
+    pair.settle()
+    assert [pair.tokens(id) for id in batch] == [model.greedy(each, 12) for each in prompts]
+    pair.assert_at_rest()
+
+
+def test_bfloat16_logprobs_are_as_close_as_transformers_own(llama):
+    tokens = prompt(300)
+    pair = Pair(llama.folder, steps_ahead=True, device="cuda", dtype="bfloat16")
+    report = pair.report(pair.generate(tokens, 0, score_from=1, top_logprobs=0))
+    ours = torch.tensor([each.value for each in report.logprobs])
+
+    picked = range(299), tokens[1:]
+    exact = llama.logprobs(tokens)[picked]
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama.folder, dtype=torch.bfloat16)
+    logits = model.cuda()(torch.tensor([tokens]).cuda()).logits[0]
+    theirs = logits.detach().float().log_softmax(-1).cpu()[picked]
+    assert (ours - exact).abs().mean() <= 2 * (theirs - exact).abs().mean()
+
+
+def test_the_whole_service_compiles_nothing_after_ready(llama, tmp_path):
+    flags = ("--dtype", "bfloat16", "--gpu-memory-fraction", 0.4, "--max-total-tokens", 65536)
+    cache = {"TRITON_CACHE_DIR": str(tmp_path)}
+    with Server(llama.folder, *flags, device="cuda", env=cache) as server:
+        assert server.log.count("capturing CUDA graphs") == 2
+        compiled = set(tmp_path.rglob("*.cubin"))
+        prompts = [prompt(length) for length in random.Random(0).sample(range(1, 2000), 200)]
+        for fields in ({}, {"temperature": 1}, {"temperature": 1, "top_p": 0.9, "logprobs": 2}):
+            replies = server.complete_together(prompts, 8, **fields)
+            assert {len(tokens_of(reply)) for reply in replies} == {8}
+        assert compiled
+        assert set(tmp_path.rglob("*.cubin")) == compiled
+        server.wait_until_idle()
+
+
+def test_the_whole_service_sizes_its_pools_and_gives_transformers_tokens(llama):
+    with Server(llama.folder, "--gpu-memory-fraction", 0.3, device="cuda") as server:
+        cold, warm = (server.complete(prompt(300), 20) for _ in range(2))
+    assert tokens_of(cold) == tokens_of(warm) == llama.greedy(prompt(300), 20)
+    assert cold["stats"]["transferred_tokens"] == cached_tokens(warm) == 288

@@ -1,0 +1,95 @@
+"""Compiles, with no GPU, exactly the kernel variants that a worker would launch on one.
+
+    python -m tests.kernels.compile_for_gpu CAPABILITY DTYPE HEAD_DIM
+
+Triton is given a driver that only names a target, and each launch stops after its compile. The
+real runner and sampler do the launching, so argument types and specializations are the real ones.
+Prints each variant's shared memory, and the variants that warm-up had missed, as JSON.
+"""
+
+import json
+import random
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from kvrelay.engine.runner import ModelRunner
+from kvrelay.models.config import ModelConfig, Rope
+from kvrelay.models.decoder import Decoder
+from kvrelay.models.weights import RandomWeights
+from kvrelay.protocol.messages import Capacity, Fingerprint
+from kvrelay_kernels import load_kernels
+from kvrelay_kernels.batch import SamplingBatch, Span
+
+
+class TargetOnly:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device=None: 0
+
+
+def main(capability, dtype, head_dim):
+    triton.runtime.driver.set_active(TargetOnly(capability))
+    compiled = {}
+    launch = JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        kernel = launch(self, *args, grid=grid, warmup=True, **kwargs)
+        compiled[kernel.hash] = (kernel.name, kernel.metadata.shared)
+
+    JITFunction.run = compile_only
+
+    is_qwen_like = head_dim == 128
+    config = ModelConfig(
+        vocab_size=9001,
+        hidden_size=64,
+        intermediate_size=96,
+        num_heads=32 if is_qwen_like else 15,
+        num_kv_heads=8 if is_qwen_like else 5,
+        head_dim=head_dim,
+        windows=(None if is_qwen_like else 300,),
+        context_length=4096,
+        rope=Rope(10000.0),
+        norm_eps=1e-5,
+        qk_norm=is_qwen_like,
+        qkv_bias=False,
+        output_bias=False,
+        mlp_bias=False,
+        tied_embeddings=True,
+        dtype=dtype,
+        eos_tokens=(),
+    )
+    kernels = load_kernels("triton")
+    model = Decoder(config, RandomWeights(torch.device("cpu"), getattr(torch, dtype)), kernels)
+    runner = ModelRunner(
+        model, Fingerprint("", dtype, 16), Capacity(256, 64, 512, 0), kv_only=False
+    )
+
+    def sample(rows, filters):
+        batch = SamplingBatch(torch.ones(rows), torch.zeros(rows, dtype=torch.int64), filters)
+        kernels.sample(torch.zeros(rows, config.vocab_size), batch)
+
+    for spans in runner.warm_up_steps(512):
+        runner.run(spans)
+    runner.write_pages([0], runner.read_pages([0]))
+    sample(1, None)
+    sample(1, torch.ones(1, 3))
+    warm = set(compiled)
+
+    rng = random.Random(0)
+    for _ in range(200):
+        count = rng.choice([1, 2, 3, 5, 9, 16, 33, 64])
+        lengths = [rng.choice([1, rng.randint(1, 512 // count)]) for _ in range(count)]
+        runner.run([Span([0] * n, rng.randrange(3000), [0] * 256) for n in lengths])
+        runner.write_pages(range(count), runner.read_pages(range(count)))
+        sample(count, rng.choice([None, torch.ones(count, 3)]))
+    late = [name for key, (name, _) in compiled.items() if key not in warm]
+    print(json.dumps({"variants": list(compiled.values()), "late": late}))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]))

@@ -1,0 +1,72 @@
+import pytest
+import torch
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from kvrelay_kernels import triton_ops, twins
+from kvrelay_kernels.batch import SamplingBatch
+
+# temperature, top_k, top_p, min_p
+SETTINGS = [
+    (0.0, 0, 1.0, 0.0),
+    (1.0, 0, 1.0, 0.0),
+    (2.5, 7, 1.0, 0.0),
+    (1.5, 0, 0.6, 0.0),
+    (1.3, 0, 1.0, 0.2),
+    (2.0, 12, 0.7, 0.05),
+]
+
+
+def describe(settings, device="cpu", with_filters=True):
+    table = torch.tensor(settings, device=device)
+    keys = torch.randint(-(2**63), 2**63 - 1, (len(settings),)).to(device)
+    filters = table[:, 1:].contiguous() if with_filters else None
+    return SamplingBatch(table[:, 0].contiguous(), keys, filters)
+
+
+@pytest.mark.parametrize("vocab_size", [50, 9001])
+@pytest.mark.parametrize("with_filters", [False, True])
+def test_kernel_draws_the_twins_tokens(device, vocab_size, with_filters):
+    logits = 2 * torch.randn(3 * len(SETTINGS), vocab_size, device=device)
+    logits[6:12] = logits[6:12].round()  # many ties, as bfloat16 logits have
+    logits[12:, ::3] = -float("inf")  # banned tokens
+    batch = describe(SETTINGS * 3, device, with_filters)
+    assert triton_ops.sample(logits, batch).tolist() == twins.sample(logits, batch).tolist()
+
+
+@pytest.mark.parametrize("ops", [triton_ops, twins])
+@pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_broken_row_still_gives_a_valid_token(device, ops, value):
+    logits = torch.randn(2, 50, device=device)
+    logits[0] = value
+    logits[1, ::2] = value
+    for token in ops.sample(logits, describe([SETTINGS[-1]] * 2, device)).tolist():
+        assert 0 <= token < 50
+
+
+@pytest.mark.parametrize("setting", SETTINGS[1:])
+def test_draws_follow_transformers_distribution(setting):
+    temperature, top_k, top_p, min_p = setting
+    logits = 2 * torch.randn(1, 30)
+    warpers = [
+        TemperatureLogitsWarper(temperature),
+        TopKLogitsWarper(top_k or 30),
+        TopPLogitsWarper(top_p),
+        MinPLogitsWarper(min_p),
+    ]
+    expected = logits
+    for warper in warpers:
+        expected = warper(None, expected)
+    expected = expected.softmax(-1)[0]
+
+    draws = 3000
+    tokens = twins.sample(logits.expand(draws, -1), describe([setting] * draws))
+    shares = tokens.bincount(minlength=30) / draws
+    assert not shares[expected == 0].any()
+    four_sigma = 4 * (expected * (1 - expected) / draws).sqrt()
+    assert ((shares - expected).abs() <= four_sigma + 1 / draws).all()

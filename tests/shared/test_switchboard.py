@@ -1,0 +1,58 @@
+import asyncio
+import pickle
+
+import pytest
+import zmq
+
+from kvrelay.protocol.messages import VERSION, Cancel, PeerGone, encode
+from kvrelay.protocol.switchboard import Switchboard
+
+
+@pytest.fixture
+async def make():
+    boards = []
+
+    def make():
+        inbox = asyncio.Queue()
+        boards.append(Switchboard(lambda *parcel: inbox.put_nowait(parcel)))
+        return boards[-1], lambda: asyncio.wait_for(inbox.get(), 30)
+
+    yield make
+    for board in boards:
+        board.close()
+
+
+async def test_all_that_was_sent_arrives_in_order_before_the_end_is_reported(make):
+    (listener, at_listener), (dialler, at_dialler) = make(), make()
+    endpoint = listener.listen("127.0.0.1")
+    dialler.send(endpoint, Cancel(0), memoryview(b"payload"))
+    caller, message, payload = await at_listener()
+    assert (message, bytes(payload)) == (Cancel(0), b"payload")
+
+    for id in range(3000):
+        listener.send(caller, Cancel(id))
+    listener.close()
+    received = [(await at_dialler())[:2] for _ in range(3001)]
+    assert received == [(endpoint, each) for each in (*map(Cancel, range(3000)), PeerGone())]
+
+
+async def test_a_peer_that_is_not_there_is_reported(make):
+    (listener, at_listener), (dialler, at_dialler) = make(), make()
+    endpoint = listener.listen("127.0.0.1")
+    listener.send(b"nobody", Cancel(0))
+    assert await at_listener() == (b"nobody", PeerGone(), None)
+
+    listener.close()
+    dialler.send(endpoint, Cancel(0))
+    assert await at_dialler() == (endpoint, PeerGone(), None)
+
+
+async def test_junk_is_dropped_and_the_next_message_arrives(make):
+    listener, at_listener = make()
+    good = encode(Cancel(7))
+    junk = [b"", pickle.dumps(Cancel(1)), VERSION + b"\xc1", good[:-1], good.replace(b"/1", b"/0")]
+    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+        socket.connect(listener.listen("127.0.0.1"))
+        for frame in (*junk, good):
+            socket.send(frame)
+        assert (await at_listener())[1] == Cancel(7)

@@ -1,0 +1,118 @@
+"""A prefill and a decode engine in this process, joined by a network that the test controls."""
+
+import itertools
+from collections import defaultdict, deque
+from pathlib import Path
+
+import torch
+
+from kvrelay.engine.runner import ModelRunner
+from kvrelay.engine.spec import WorkerSpec
+from kvrelay.engine.startup import start_runner
+from kvrelay.models.config import read_config
+from kvrelay.options import EngineOptions
+from kvrelay.protocol.messages import Generate, Sampling, Updates, decode, encode
+from kvrelay_decode.engine import DecodeEngine
+from kvrelay_prefill.engine import PrefillEngine
+
+TIMEOUT = 30.0
+GATEWAY = "gateway"
+
+
+def make_runner(folder, role="decode", **options) -> ModelRunner:
+    defaults = {"device": "cpu", "max_total_tokens": 2048, "local_prefill_tokens": 0}
+    options = EngineOptions(**defaults | options)
+    config = read_config(Path(folder))
+    runner = start_runner(WorkerSpec(role=role, folder=folder, model=config, options=options))
+    runner.pool.fill_(float("nan"))  # so that reading KV that was never written shows
+    return runner
+
+
+class _Link:
+    def __init__(self, pair, name):
+        self.pair, self.name = pair, name
+
+    def send(self, peer, message, data=None):
+        self.pair.sent.append((self.name, message))
+        self.pair.wire.append((self.name, peer, decode(memoryview(encode(message))), data))
+
+    def send_pages(self, peer, message, data):
+        self.send(peer, message, data.flatten().view(torch.uint8))
+
+
+class Pair:
+    def __init__(self, folder, steps_ahead=False, prefill_options=None, **options):
+        self.wire = deque()
+        self.sent = []
+        self.held = []
+        self.holds = lambda sender, message: False
+        self.now = 0.0
+        self.updates = defaultdict(list)
+        self._ids = itertools.count()
+        prefill_runner = make_runner(folder, "prefill", **options | (prefill_options or {}))
+        self.prefill = PrefillEngine(prefill_runner, _Link(self, "prefill"), TIMEOUT)
+        self.decode = DecodeEngine(make_runner(folder, **options), _Link(self, "decode"), TIMEOUT)
+        self.decode.steps_ahead = steps_ahead
+
+    def submit(self, tokens, count, *, hand_off=False, output=(), score_from=None, **sampling):
+        request = Generate(
+            next(self._ids),
+            b"root",
+            [*tokens, *output],
+            len(tokens),
+            Sampling(max_tokens=count, **sampling),
+            "prefill" if hand_off else None,
+            score_from,
+        )
+        self.decode.handle(GATEWAY, request)
+        return request.id
+
+    def deliver(self):
+        while self.wire:
+            sender, peer, message, data = parcel = self.wire.popleft()
+            if self.holds(sender, message):
+                self.held.append(parcel)
+            elif peer != GATEWAY:
+                getattr(self, peer).handle(sender, message, data)
+            elif isinstance(message, Updates):
+                for update in message.updates:
+                    self.updates[update.id].append(update)
+
+    def release(self):
+        self.holds = lambda sender, message: False
+        self.wire.extendleft(reversed(self.held))
+        self.held.clear()
+
+    def turn(self):
+        """Each engine steps once. Returns whether anything is left to do."""
+        is_busy = False
+        for engine in (self.decode, self.prefill):
+            is_busy |= bool(self.wire)
+            self.deliver()
+            is_busy |= engine.step(self.now)
+        return is_busy or bool(self.wire)
+
+    def settle(self):
+        for _ in range(10_000):
+            if not self.turn():
+                return
+        raise AssertionError("the engines never came to rest")
+
+    def generate(self, tokens, count, **settings):
+        id = self.submit(tokens, count, **settings)
+        self.settle()
+        return id
+
+    def tokens(self, id):
+        return [token for update in self.updates[id] for token in update.tokens]
+
+    def report(self, id):
+        return self.updates[id][0].prompt
+
+    def messages(self, kind, sender=None):
+        return [m for name, m in self.sent if isinstance(m, kind) and sender in (None, name)]
+
+    def assert_at_rest(self):
+        for engine in (self.decode, self.prefill):
+            assert engine.is_idle
+            assert engine.cache.counts().pinned == 0

@@ -1,0 +1,113 @@
+"""Tiny random models of each family, and transformers as the oracle."""
+
+import random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB_SIZE = 400
+END_OF_TURN = 1
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{{ opening }}{% endif %}"
+)
+CORPUS = """The quick brown fox jumps over the lazy dog. A relay hands the baton from one runner to
+the next, and a server hands pages from one worker to another. System, user and assistant take
+turns; every reply streams until it stops, however many requests are waiting behind it."""
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 1000.0, "factor": 4.0}
+FAMILIES = {
+    "llama": ("Llama", {"tie_word_embeddings": False}),
+    "llama3": ("Llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
+    "llama-biased": (
+        "Llama",
+        {"attention_bias": True, "mlp_bias": True, "rope_parameters": LINEAR_ROPE},
+    ),
+    "mistral": ("Mistral", {"sliding_window": 24}),
+    "qwen2": ("Qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
+    "qwen3": ("Qwen3", {"head_dim": 64, "num_key_value_heads": 3}),
+}
+
+
+def prompt(length, seed=0):
+    return random.Random(f"{length}/{seed}").choices(range(2, VOCAB_SIZE), k=length)
+
+
+def byte_level_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE,
+        special_tokens=["<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([CORPUS], trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=CHATML
+    )
+
+
+class Oracle:
+    def __init__(self, model):
+        self.folder = model
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+        self.model.generation_config.eos_token_id = None
+        self._greedy = {}
+
+    def greedy(self, tokens, count, **settings):
+        """Runs past the end-of-turn token, as `ignore_eos` does."""
+        key = tuple(tokens), count, repr(settings)
+        if key not in self._greedy:
+            ids = torch.tensor([tokens])
+            out = self.model.generate(
+                ids,
+                attention_mask=torch.ones_like(ids),
+                max_new_tokens=count,
+                do_sample=False,
+                **settings,
+            )
+            self._greedy[key] = out[0, len(tokens) :].tolist()
+        return self._greedy[key]
+
+    @torch.inference_mode()
+    def logprobs(self, tokens):
+        """Row i is the distribution of the token after position i."""
+        return self.model(torch.tensor([tokens])).logits[0].log_softmax(-1)
+
+
+class TinyModel(Oracle):
+    def __init__(self, family, folder):
+        name, particular = FAMILIES[family]
+        shape = {
+            "vocab_size": VOCAB_SIZE,
+            "hidden_size": 96,
+            "intermediate_size": 160,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 6,
+            "num_key_value_heads": 2,
+            "max_position_embeddings": 2048,
+            "bos_token_id": None,
+            "eos_token_id": END_OF_TURN,
+        }
+        torch.manual_seed(0)
+        config = getattr(transformers, f"{name}Config")(**shape | particular)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        # The usual small weights repeat one token whatever the context, and would hide wrong KV.
+        for parameter_name, parameter in model.named_parameters():
+            parameter.data.normal_(mean=float("norm" in parameter_name), std=0.15)
+        model.save_pretrained(folder, max_shard_size="200KB" if family == "qwen2" else "1GB")
+        byte_level_tokenizer().save_pretrained(folder)
+        super().__init__(str(folder))
