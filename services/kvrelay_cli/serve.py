@@ -76,15 +76,14 @@ def _prepare_model(
     model: str, gateway: GatewayOptions, engine: EngineOptions
 ) -> tuple[str, ModelConfig]:
     """The config comes first, so that an unsupported model costs no download of weights."""
-    logger.info("reading the config of %s", model)
     folder = fetch_model(model, with_weights=False)
+    logger.info("reading the config")
     config = read_config(folder)
     if (length := gateway.max_model_len or config.context_length) > config.context_length:
         raise StartupError(
             f"--max-model-len {length} is more than the model's {config.context_length} positions"
         )
     if engine.load_format != "dummy":
-        logger.info("downloading the weights, unless they are here already")
         folder = fetch_model(model, with_weights=True)
     return str(folder), replace(config, context_length=length)
 

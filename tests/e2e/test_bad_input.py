@@ -33,6 +33,8 @@ BAD_FIELDS = [
     (TEXT, "logprobs", 10**6),
     (TEXT, "temperature", -1),
     (TEXT, "temperature", "hot"),
+    (TEXT, "temperature", 1e300),
+    (TEXT, "max_tokens", 1.5),
     (TEXT, "top_p", 1.5),
     (TEXT, "top_k", -2),
     (TEXT, "max_tokens", -1),
@@ -61,7 +63,12 @@ BAD_FIELDS = [
     (CHAT, "structured_outputs", {"regex": "a"}),
     (CHAT, "logits_processors", [{"name": "thinking_budget"}]),
 ]
-BROKEN_BODIES = [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b"[" * 10**6]
+BROKEN_BODIES = [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}']
+OVERGROWN_BODIES = [
+    b'{"x": ' + b"[" * 10**5,
+    {"prompt": [[]] * 10**6},
+    {"prompt": "Hi"} | dict.fromkeys(map(str, range(300)), 1),
+]
 
 
 def test_each_bad_field_is_named_and_a_stream_beside_them_goes_on(server, llama):
@@ -71,7 +78,7 @@ def test_each_bad_field_is_named_and_a_stream_beside_them_goes_on(server, llama)
         status, reply = server.call(path, VALID[path] | {field: value})
         assert (status, reply.get("error", {}).get("param")) == (400, field), (value, reply)
         assert field in reply["error"]["message"]
-    for body in [*BROKEN_BODIES, b'{"x": ' + b"[" * 10**6]:
+    for body in BROKEN_BODIES + OVERGROWN_BODIES:
         status, reply = server.call(TEXT, body)
         assert (status, "JSON" in reply["error"]["message"]) == (400, True)
     assert streamed_tokens([first, *stream]) == llama.greedy(prompt(5), 600)
@@ -84,6 +91,12 @@ def test_a_prompt_that_fits_the_context_but_not_the_pool(server, stream):
     assert "1800 tokens" in reply["error"]["message"]
     assert "KV pool" in reply["error"]["message"]
     server.wait_until_idle()
+
+
+def test_a_request_that_multiplies_out_too_far_is_refused(server):
+    batch = {"prompt": [[5] * 1500] * 40, "n": 8}
+    status, reply = server.call(TEXT, batch | {"echo": True, "logprobs": 5})
+    assert (status, reply["error"]["param"]) == (400, "echo")
 
 
 def test_the_openai_client_gets_its_own_errors(server):

@@ -162,6 +162,7 @@ def test_other_spellings_equal_the_plain_form(server):
     parts = [{"type": "text", "text": "Hello there,"}, {"type": "text", "text": " relay"}]
     assert chat(server, messages=[{"role": "user", "content": parts, "name": None}]) == plain
     assert chat(server, max_tokens=None, max_completion_tokens=8) == plain
+    assert chat(server, max_tokens=8.0, n=1.0) == plain
     assert chat(server, response_format={"type": "text"}, tools=[], user="me", stop=[]) == plain
     nulls = """model n seed stop top_p top_k min_p logprobs top_logprobs logit_bias stream
         stream_options presence_penalty frequency_penalty repetition_penalty min_tokens ignore_eos

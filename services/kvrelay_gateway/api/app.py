@@ -133,7 +133,7 @@ class Api:
             "object": "model",
             "created": self._started,
             "owned_by": "kvrelay",
-            "max_model_len": self._intake.context_length,
+            "max_model_len": self._intake.config.context_length,
         }
 
     async def _models(self, request: web.Request) -> web.Response:

@@ -1,13 +1,12 @@
-"""From a request body to its choices: checked, templated, tokenized and named.
+"""From a request body to the jobs that will answer it.
 
 All of it takes time in proportion to the body, so it runs off the event loop.
 """
 
 import secrets
-from collections.abc import Collection
+from collections.abc import Iterator
 from dataclasses import dataclass
-from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,22 +15,14 @@ from kvrelay.options import GatewayOptions
 from kvrelay.protocol.messages import Sampling
 from kvrelay.radix.names import page_names, root_name, token_array
 from kvrelay_gateway.api import schema
-from kvrelay_gateway.api.schema import (
-    ChatBody,
-    ChatMessage,
-    CompletionBody,
-    DetokenizeBody,
-    GenerationBody,
-    TokenizeBody,
-)
-from kvrelay_gateway.choice import Choice, TextRules
+from kvrelay_gateway.api.prompts import TOO_LONG, Prompt, PromptReader, check_token_ids
+from kvrelay_gateway.api.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from kvrelay_gateway.api.settings import sampling_of_each_choice, text_rules
+from kvrelay_gateway.choice import Choice
 from kvrelay_gateway.cluster import ServedModel
 from kvrelay_gateway.errors import ApiError, bad_field
 from kvrelay_gateway.scheduling.job import Job
 from kvrelay_gateway.text.tokenizer import ModelTokenizer
-
-DEFAULT_COMPLETION_TOKENS = 16  # OpenAI's
-TOO_LONG = "context_length_exceeded"
 
 
 @dataclass(frozen=True)
@@ -53,55 +44,36 @@ class Order:
     with_token_ids: bool
 
 
-class _Prompt(NamedTuple):
-    tokens: list[int]
-    echo: str | None = None
-
-
 class Intake:
     def __init__(
         self, name: str, config: ModelConfig, tokenizer: ModelTokenizer, options: GatewayOptions
     ) -> None:
-        self.name, self.tokenizer = name, tokenizer
-        self.context_length = config.context_length
-        self._vocab_size = config.vocab_size
+        self.name, self.config, self.tokenizer = name, config, tokenizer
         self._options = options
+        self._prompts = PromptReader(config, tokenizer)
         # A chat model's end of turn is sometimes known only to its tokenizer.
         eos = {*config.eos_tokens, tokenizer.eos_token}
         self._eos = frozenset(id for id in eos if id is not None and id < config.vocab_size)
 
     def chat(self, raw: bytes, caller: Caller) -> Order:
-        body = self._parse(raw, ChatBody)
-        if body.top_logprobs and not body.logprobs:
-            raise bad_field("top_logprobs", "needs logprobs to be true")
-        top_logprobs = body.top_logprobs if body.logprobs else None
-        return self._order(body, caller, [_Prompt(self._encode_chat(body))], top_logprobs)
+        return self._order(self._parse(raw, ChatBody), caller)
 
     def completion(self, raw: bytes, caller: Caller) -> Order:
-        body = self._parse(raw, CompletionBody)
-        given = _split_prompts(body.prompt)
-        if len(given) * body.n > schema.MAX_SEQUENCES:
-            raise bad_field("prompt", f"prompts times n may be at most {schema.MAX_SEQUENCES}")
-        prompts = [self._completion_prompt(body, each) for each in given]
-        if body.echo and body.logprobs is not None:
-            entries = sum(len(each.tokens) for each in prompts) * body.n * (body.logprobs + 1)
-            if entries > (limit := schema.MAX_PROMPT_LOGPROBS):
-                raise bad_field("echo", f"asks for {entries} prompt logprobs; the limit is {limit}")
-        return self._order(body, caller, prompts, body.logprobs)
+        return self._order(self._parse(raw, CompletionBody), caller)
 
     def tokenize(self, raw: bytes) -> dict[str, Any]:
         body = self._parse(raw, TokenizeBody)
         if (body.prompt is None) == (body.messages is None):
             raise bad_field("prompt", "give either prompt or messages")
         if body.prompt is None:
-            tokens = self._encode_chat(body)
+            tokens = self._prompts.render(body)
         else:
             tokens = self.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": self.context_length}
+        return {"tokens": tokens, "count": len(tokens), "max_model_len": self.config.context_length}
 
     def detokenize(self, raw: bytes) -> dict[str, Any]:
         tokens = self._parse(raw, DetokenizeBody).tokens
-        self._check_tokens("tokens", tokens)
+        check_token_ids("tokens", tokens, self.config.vocab_size)
         return {"prompt": self.tokenizer.decode(tokens)}
 
     def check_model(self, name: str | None) -> None:
@@ -114,179 +86,71 @@ class Intake:
         self.check_model(body.model)
         return body
 
-    def _completion_prompt(self, body: CompletionBody, given: str | list[int]) -> _Prompt:
-        if isinstance(given, str):
-            self._check_chars("prompt", len(given))
-            tokens = self.tokenizer.encode(given, add_special_tokens=body.add_special_tokens)
-            return _Prompt(tokens, given if body.echo else None)
-        self._check_tokens("prompt", given)
-        return _Prompt(given, self.tokenizer.decode(given) if body.echo else None)
-
-    def _encode_chat(self, body: ChatBody | TokenizeBody) -> list[int]:
-        messages = [_plain_message(message) for message in body.messages or ()]
-        if isinstance(body, ChatBody):
-            self._check_chars("messages", sum(len(message["content"]) for message in messages))
-        if _is_deeper_than(limit := schema.MAX_TEMPLATE_KWARGS_DEPTH, body.chat_template_kwargs):
-            raise bad_field("chat_template_kwargs", f"may nest at most {limit} deep")
-        opens_reply = body.add_generation_prompt
-        if opens_reply is None:
-            opens_reply = not body.continue_final_message
-        return self.tokenizer.encode_chat(
-            messages,
-            body.chat_template_kwargs,
-            add_generation_prompt=opens_reply,
-            continue_final_message=body.continue_final_message,
-        )
-
-    def _check_chars(self, field: str, count: int) -> None:
-        """Refuses, without tokenizing it, text that no tokenization could fit."""
-        if count > self.context_length * self.tokenizer.max_token_chars:
-            problem = f"{count} characters cannot fit the context of {self.context_length} tokens"
-            raise bad_field(field, problem, TOO_LONG)
-
-    def _check_tokens(self, field: str, tokens: Collection[int]) -> None:
-        for token in (min(tokens), max(tokens)) if tokens else ():
-            if not 0 <= token < self._vocab_size:
-                raise bad_field(field, f"token id {token} is not in 0 to {self._vocab_size - 1}")
-
-    def _order(
-        self,
-        body: ChatBody | CompletionBody,
-        caller: Caller,
-        prompts: list[_Prompt],
-        top_logprobs: int | None,
-    ) -> Order:
-        is_chat = isinstance(body, ChatBody)
-        field = "messages" if is_chat else "prompt"
-        if sum(len(each.tokens) for each in prompts) * body.n > schema.MAX_TOTAL_PROMPT_TOKENS:
-            limit = schema.MAX_TOTAL_PROMPT_TOKENS
-            raise bad_field(field, f"prompt tokens times n may be at most {limit}")
+    def _order(self, body: ChatBody | CompletionBody, caller: Caller) -> Order:
         if body.priority and self._options.scheduling_policy == "fcfs":
             raise bad_field("priority", "this server takes requests in order of arrival")
-        sampling = self._sampling(body, top_logprobs)
-        seed = secrets.randbits(64) if body.seed is None else body.seed
-        rules = TextRules(
-            stop=tuple(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)),
-            keep_stop=body.include_stop_str_in_output,
-            skip_special=body.skip_special_tokens,
-            starts_text=is_chat and not getattr(body, "continue_final_message", False),
-        )
-        fingerprint = caller.served.fingerprint
+        samplings, rules = sampling_of_each_choice(body, self.config, self._eos), text_rules(body)
+        if isinstance(body, ChatBody):
+            prompts = [self._prompts.chat(body)]
+        else:
+            prompts = self._prompts.completion(body)
+        _check_total_size(body, prompts)
 
         choices: list[Choice] = []
         for prompt in prompts:
-            room = self._room_after(field, prompt.tokens, sampling, caller.served)
-            # With caching off, a random root shares nothing, and all else works as ever.
-            unshared = None if self._options.enable_prefix_caching else secrets.token_bytes(16)
-            root = root_name(fingerprint, caller.api_key, body.cache_salt, unshared)
-            tokens = token_array(prompt.tokens)
-            names = page_names(root, tokens, fingerprint.page_size)
-            for choice in range(body.n):
-                job = Job(
-                    prompt=tokens,
-                    root=root,
-                    names=names,
-                    page_size=fingerprint.page_size,
-                    sampling=replace(sampling, max_tokens=room, seed=_choice_seed(seed, choice)),
-                    score_from=1 if prompt.echo is not None and top_logprobs is not None else None,
-                    priority=body.priority,
-                )
-                choices.append(
-                    Choice(len(choices), job, self.tokenizer.vocabulary, rules, prompt.echo)
-                )
+            for job in self._jobs(body, caller, prompt, samplings):
+                choice = Choice(len(choices), job, self.tokenizer.vocabulary, rules, prompt.echo)
+                choices.append(choice)
         return Order(
             choices,
             choices_per_prompt=body.n,
-            is_chat=is_chat,
+            is_chat=isinstance(body, ChatBody),
             stream=body.stream,
             include_usage=bool(body.stream_options and body.stream_options.include_usage),
-            with_logprobs=top_logprobs is not None,
+            with_logprobs=samplings[0].top_logprobs is not None,
             with_token_ids=body.return_token_ids,
         )
 
-    def _sampling(self, body: GenerationBody, top_logprobs: int | None) -> Sampling:
-        if body.best_of not in (None, body.n):
-            raise bad_field("best_of", "not supported, unless it equals n")
-        limit = (
-            body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-        )
-        if limit is None:
-            default = (
-                self.context_length if isinstance(body, ChatBody) else DEFAULT_COMPLETION_TOKENS
-            )
-            limit = max(default, body.min_tokens)
-        if body.min_tokens > limit:
-            raise bad_field("min_tokens", f"may not be more than max_tokens, which is {limit}")
-        try:
-            logit_bias = {int(token): bias for token, bias in body.logit_bias.items()}
-        except ValueError as error:
-            raise bad_field("logit_bias", "its keys must be token ids") from error
-        self._check_tokens("logit_bias", logit_bias)
-        self._check_tokens("stop_token_ids", body.stop_token_ids)
-        return Sampling(
-            max_tokens=min(limit, self.context_length),
-            min_tokens=min(body.min_tokens, self.context_length),
-            temperature=body.temperature,
-            top_k=body.top_k if 0 < body.top_k < self._vocab_size else 0,
-            top_p=body.top_p,
-            min_p=body.min_p,
-            presence_penalty=body.presence_penalty,
-            frequency_penalty=body.frequency_penalty,
-            repetition_penalty=body.repetition_penalty,
-            logit_bias=logit_bias,
-            stop_tokens=frozenset(body.stop_token_ids) | (set() if body.ignore_eos else self._eos),
-            top_logprobs=top_logprobs,
-        )
-
-    def _room_after(
-        self, field: str, prompt: list[int], sampling: Sampling, served: ServedModel
-    ) -> int:
-        """How many tokens may follow the prompt."""
-        if not prompt:
-            raise bad_field(field, "must hold at least one token")
-        self._check_tokens(field, prompt)
+    def _jobs(
+        self,
+        body: ChatBody | CompletionBody,
+        caller: Caller,
+        prompt: Prompt,
+        samplings: list[Sampling],
+    ) -> Iterator[Job]:
         limit, what = min(
-            (self.context_length, "the context"),
-            (served.pool_tokens, "the KV pool (--max-total-tokens)"),
+            (self.config.context_length, "the context"),
+            (caller.served.pool_tokens, "the KV pool (--max-total-tokens)"),
         )
-        if len(prompt) + min(sampling.max_tokens, 1) > limit:
-            problem = f"{len(prompt)} tokens and a reply do not fit {what} of {limit} tokens"
-            raise bad_field(field, problem, TOO_LONG)
-        return min(sampling.max_tokens, limit - len(prompt))
+        room, wanted = limit - len(prompt.tokens), samplings[0].max_tokens
+        if room < min(wanted, 1):
+            problem = f"{len(prompt.tokens)} tokens and a reply do not fit {what} of {limit} tokens"
+            raise bad_field(body.prompt_field, problem, TOO_LONG)
+
+        fingerprint = caller.served.fingerprint
+        # With caching off, a random root shares nothing, and all else works as ever.
+        unshared = None if self._options.enable_prefix_caching else secrets.token_bytes(16)
+        root = root_name(fingerprint, caller.api_key, body.cache_salt, unshared)
+        tokens = token_array(prompt.tokens)
+        names = page_names(root, tokens, fingerprint.page_size)
+        for sampling in samplings:
+            is_scored = prompt.echo is not None and sampling.top_logprobs is not None
+            yield Job(
+                prompt=tokens,
+                root=root,
+                names=names,
+                page_size=fingerprint.page_size,
+                sampling=replace(sampling, max_tokens=min(wanted, room)),
+                score_from=1 if is_scored else None,
+                priority=body.priority,
+            )
 
 
-def _choice_seed(seed: int, choice: int) -> int:
-    return int.from_bytes(sha256(f"{seed}/{choice}".encode()).digest()[:8])
-
-
-def _is_deeper_than(depth: int, value: object) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return depth == 0 or any(_is_deeper_than(depth - 1, item) for item in items)
-
-
-def _split_prompts(prompt: str | list[Any]) -> list[str | list[int]]:
-    kinds = {int} if isinstance(prompt, str) else set(map(type, prompt))
-    if kinds <= {int}:
-        return [prompt]
-    if int in kinds:
-        raise bad_field("prompt", "mixes token ids with whole prompts")
-    return list(prompt)
-
-
-def _plain_message(message: ChatMessage) -> dict[str, str]:
-    if message.role == "tool" or message.tool_calls:
-        raise bad_field("messages", "tool calls and their results are not supported by this server")
-    content = message.content
-    if content is None and message.role != "assistant":
-        raise bad_field("messages", f"a {message.role} message needs content")
-    if isinstance(content, list):
-        for part in content:
-            if part.type != "text" or part.text is None:
-                raise bad_field("messages", f"a {part.type!r:.50} part has no text to read")
-        content = "".join(part.text or "" for part in content)
-    role = "system" if message.role == "developer" else message.role
-    return {"role": role, "content": content or ""} | (
-        {"name": message.name} if message.name else {}
-    )
+def _check_total_size(body: ChatBody | CompletionBody, prompts: list[Prompt]) -> None:
+    tokens = sum(len(prompt.tokens) for prompt in prompts) * body.n
+    if tokens > (limit := schema.MAX_TOTAL_PROMPT_TOKENS):
+        raise bad_field(body.prompt_field, f"prompt tokens times n may be at most {limit}")
+    if isinstance(body, CompletionBody) and body.echo and body.logprobs is not None:
+        entries = tokens * (body.logprobs + 1)
+        if entries > (limit := schema.MAX_PROMPT_LOGPROBS):
+            raise bad_field("echo", f"asks for {entries} prompt logprobs; the limit is {limit}")

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -12,11 +12,14 @@ from kvrelay_gateway.errors import ApiError, bad_field
 logger = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 8 * 2**20
+# Parsing holds the GIL, for seconds if it builds millions of containers. Brackets bound those.
+MAX_BRACKETS = 2**18
+MAX_FIELDS = 256
 MAX_SEQUENCES = 2048  # prompts times n
 MAX_TOTAL_PROMPT_TOKENS = 2**22  # over all those sequences
 MAX_PROMPT_LOGPROBS = 2**20  # entries, alternatives included
 MAX_TEMPLATE_KWARGS_DEPTH = 32
-MAX_LOGGED_FIELDS = 256
+MAX_LOGGED_FIELDS = 1024
 
 NonNegative = Annotated[int, Meta(ge=0)]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
@@ -90,6 +93,7 @@ class GenerationBody(Body, kw_only=True):
 
 
 class CompletionBody(GenerationBody, kw_only=True):
+    prompt_field: ClassVar[str] = "prompt"
     prompt: str | list[int | str | list[int]]
     echo: bool = False
     logprobs: TopLogprobs | None = None
@@ -112,6 +116,7 @@ Messages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=8192)]
 
 
 class ChatBody(GenerationBody, kw_only=True):
+    prompt_field: ClassVar[str] = "messages"
     messages: Messages
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
@@ -139,11 +144,20 @@ _logged_fields: set[str] = set()
 
 def parse_body(raw: bytes, kind: type[B]) -> B:
     """Null means absent. An unknown field is ignored, and logged once."""
+    if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS:
+        raise ApiError(400, f"the JSON body has more than {MAX_BRACKETS} opening brackets")
     try:
         document = msgspec.json.decode(raw.decode("utf-8-sig"), type=dict[str, Any])
     except (ValueError, msgspec.DecodeError, RecursionError) as error:
         raise ApiError(400, f"the body is not a JSON object in UTF-8: {error}") from error
-    fields = {name: value for name, value in document.items() if value is not None}
+    if len(document) > MAX_FIELDS:
+        raise ApiError(400, f"the JSON body has more than {MAX_FIELDS} fields")
+    fields = {
+        # JSON has one kind of number, and some clients write 5 as 5.0.
+        name: int(value) if isinstance(value, float) and value.is_integer() else value
+        for name, value in document.items()
+        if value is not None
+    }
     for name, harmless in UNSUPPORTED.items():
         if name in fields and fields[name] not in harmless:
             raise bad_field(name, "not supported by this server", "unsupported_parameter")

@@ -1,0 +1,113 @@
+"""Prompts as clients give them (text, token ids or messages), as checked token ids."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from kvrelay.models.config import ModelConfig
+from kvrelay_gateway.api import schema
+from kvrelay_gateway.api.schema import ChatBody, ChatMessage, CompletionBody, TokenizeBody
+from kvrelay_gateway.errors import bad_field
+from kvrelay_gateway.text.tokenizer import ModelTokenizer
+
+TOO_LONG = "context_length_exceeded"
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    echo: str | None = None  # the text to send back before the reply
+
+
+def check_token_ids(field: str, tokens: Collection[int], vocab_size: int) -> None:
+    for token in (min(tokens), max(tokens)) if tokens else ():
+        if not 0 <= token < vocab_size:
+            raise bad_field(field, f"token id {token} is not in 0 to {vocab_size - 1}")
+
+
+class PromptReader:
+    def __init__(self, config: ModelConfig, tokenizer: ModelTokenizer) -> None:
+        self._config, self._tokenizer = config, tokenizer
+
+    def completion(self, body: CompletionBody) -> list[Prompt]:
+        batch = _as_batch(body.prompt)
+        if len(batch) * body.n > schema.MAX_SEQUENCES:
+            raise bad_field("prompt", f"prompts times n may be at most {schema.MAX_SEQUENCES}")
+        prompts = []
+        for given in batch:
+            if isinstance(given, str):
+                self._check_chars("prompt", len(given))
+                tokens = self._tokenizer.encode(given, add_special_tokens=body.add_special_tokens)
+            else:
+                tokens = given
+            self._check("prompt", tokens)
+            echo = None
+            if body.echo:
+                echo = given if isinstance(given, str) else self._tokenizer.decode(given)
+            prompts.append(Prompt(tokens, echo))
+        return prompts
+
+    def chat(self, body: ChatBody) -> Prompt:
+        self._check_chars("messages", sum(len(_text_of(each)) for each in body.messages))
+        self._check("messages", tokens := self.render(body))
+        return Prompt(tokens)
+
+    def render(self, body: ChatBody | TokenizeBody) -> list[int]:
+        """The messages through the model's template, whether or not they fit the context."""
+        if _is_deeper_than(limit := schema.MAX_TEMPLATE_KWARGS_DEPTH, body.chat_template_kwargs):
+            raise bad_field("chat_template_kwargs", f"may nest at most {limit} deep")
+        opens_reply = body.add_generation_prompt
+        if opens_reply is None:
+            opens_reply = not body.continue_final_message
+        return self._tokenizer.encode_chat(
+            [_for_template(message) for message in body.messages or ()],
+            body.chat_template_kwargs,
+            add_generation_prompt=opens_reply,
+            continue_final_message=body.continue_final_message,
+        )
+
+    def _check_chars(self, field: str, count: int) -> None:
+        """Refuses, without tokenizing it, text that no tokenization could fit."""
+        if count > (context := self._config.context_length) * self._tokenizer.max_token_chars:
+            problem = f"{count} characters cannot fit the context of {context} tokens"
+            raise bad_field(field, problem, TOO_LONG)
+
+    def _check(self, field: str, tokens: list[int]) -> None:
+        if not tokens:
+            raise bad_field(field, "must hold at least one token")
+        if len(tokens) > (context := self._config.context_length):
+            problem = f"{len(tokens)} tokens do not fit the context of {context} tokens"
+            raise bad_field(field, problem, TOO_LONG)
+        check_token_ids(field, tokens, self._config.vocab_size)
+
+
+def _as_batch(prompt: str | list[Any]) -> list[str | list[int]]:
+    if isinstance(prompt, str) or (kinds := set(map(type, prompt))) <= {int}:
+        return [prompt]
+    if int in kinds:
+        raise bad_field("prompt", "mixes token ids with whole prompts")
+    return prompt
+
+
+def _for_template(message: ChatMessage) -> dict[str, str]:
+    role = "system" if message.role == "developer" else message.role
+    name = {"name": message.name} if message.name else {}
+    return {"role": role, "content": _text_of(message), **name}
+
+
+def _text_of(message: ChatMessage) -> str:
+    if message.role == "tool" or message.tool_calls:
+        raise bad_field("messages", "tool calls and their results are not supported by this server")
+    if message.content is None and message.role != "assistant":
+        raise bad_field("messages", f"a {message.role} message needs content")
+    if not isinstance(message.content, list):
+        return message.content or ""
+    for part in message.content:
+        if part.type != "text" or part.text is None:
+            raise bad_field("messages", f"only text parts are read, and not {part.type!r:.50}")
+    return "".join(part.text or "" for part in message.content)
+
+
+def _is_deeper_than(depth: int, value: object) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_is_deeper_than(depth - 1, item) for item in items)
