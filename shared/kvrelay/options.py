@@ -1,4 +1,7 @@
-"""Every setting, with its limits and help. The command line is generated from these."""
+"""Every setting, with its limits and help.
+
+The command line is generated from these structs; each one's docstring is its heading in `--help`.
+"""
 
 from typing import Annotated, Literal
 
