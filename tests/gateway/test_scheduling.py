@@ -179,6 +179,16 @@ def test_cold_prompts_stay_at_the_gateway_while_prefill_is_behind():
     assert [job for job, _ in dispatcher.dispatch(0)] == jobs[1:2]
 
 
+def test_room_is_booked_for_the_near_future_of_a_reply():
+    dispatcher = Dispatcher("lpm", 60)
+    add_worker(dispatcher, "decode-0", pages=100)  # each books 1 + 128 tokens, so 33 pages
+    for _ in range(5):
+        job = make_job([])
+        job.sampling = Sampling(max_tokens=399)
+        dispatcher.submit(job)
+    assert len(list(dispatcher.dispatch(0))) == 3
+
+
 @pytest.mark.parametrize(("policy", "low", "high"), [("lpm", 0.97, 1), ("fcfs", 0, 0.2)])
 def test_hit_rate_with_more_prefixes_than_the_pool_holds(policy, low, high):
     groups, each, pages = 192, 4, 64

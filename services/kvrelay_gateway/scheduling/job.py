@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from kvrelay.protocol.messages import Generate, Sampling
 from kvrelay.radix.names import Tokens, reusable_pages
 
+# Room is booked this far ahead of a reply. Booking its whole limit would waste most of the pool,
+# since replies mostly end long before; booking nothing would admit jobs only to preempt them.
+LOOKAHEAD_TOKENS = 128
+
 _ids = itertools.count()
 
 
@@ -33,8 +37,8 @@ class Job:
 
     @property
     def private_pages(self) -> int:
-        """Pages beyond `names` that it has now, or will within a page's worth of tokens."""
-        soon = min(self.length + self.page_size, len(self.prompt) + self.sampling.max_tokens)
+        """Pages beyond `names` that it has now, or soon will."""
+        soon = min(self.length + LOOKAHEAD_TOKENS, len(self.prompt) + self.sampling.max_tokens)
         return -(-soon // self.page_size) - len(self.names)
 
     def message(self, prefill: str | None) -> Generate:

@@ -59,7 +59,6 @@ def _is_behind(worker: WorkerView) -> bool:
 
 
 def _has_room(worker: WorkerView, job: Job) -> bool:
-    """Optimistic about replies, which mostly end long before their limit; workers can preempt."""
     if len(worker.jobs) >= worker.capacity.sequences:
         return False
     in_use = len(worker.booked) + sum(each.private_pages for each in worker.jobs)
