@@ -3,12 +3,12 @@
 import asyncio
 import json
 import logging
+import os
 import resource
 import shlex
 import socket
 from contextlib import suppress
 
-import aiohttp
 from msgspec.structs import replace
 
 from kvrelay.engine.memory import GpuShare
@@ -36,10 +36,14 @@ def serve(
         logger.warning("prefix caching is off, so the scheduling policy is fcfs and not lpm")
         gateway = replace(gateway, scheduling_policy="fcfs")
     _allow_many_connections()
-    with _bind(gateway.host, gateway.port) as http, socket.create_server(("127.0.0.1", 0)) as seeds:
+    with (
+        _bind(gateway.host, gateway.port) as http,
+        socket.create_server(("127.0.0.1", 0)) as registry,
+    ):
         folder, config = _prepare_model(model, gateway, engine)
         name = gateway.served_model_name or model
-        directory = f"tcp://127.0.0.1:{seeds.getsockname()[1]}"
+        directory = f"tcp://127.0.0.1:{registry.getsockname()[1]}"
+        ready_reader, ready_writer = os.pipe()
         spec = GatewaySpec(
             name=name,
             folder=folder,
@@ -47,7 +51,8 @@ def serve(
             options=gateway,
             cluster=cluster,
             http_fd=http.fileno(),
-            directory_fd=seeds.fileno(),
+            directory_fd=registry.fileno(),
+            ready_fd=ready_writer,
         )
         launches = [Launch("gateway", spec, directory)]
         for role, count in _workers(cluster).items():
@@ -57,9 +62,9 @@ def serve(
             )
             launches += [Launch(f"{role}-{index}", worker, directory) for index in range(count)]
 
-        url = _url(http)
+        banner = _banner(_url(http), name, needs_key=bool(gateway.api_key))
         supervisor = Supervisor(launches, cluster.drain_timeout_seconds)
-        asyncio.run(supervisor.run(_announce_when_ready(url, name, bool(gateway.api_key))))
+        asyncio.run(supervisor.run(ready_reader, banner))
 
 
 def gpu_share(cluster: ClusterOptions, role: Role) -> GpuShare:
@@ -115,19 +120,11 @@ def _url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-async def _announce_when_ready(url: str, name: str, needs_key: bool) -> None:
-    async with aiohttp.ClientSession() as session:
-        while True:
-            with suppress(aiohttp.ClientError, TimeoutError):
-                async with session.get(f"{url}/ready") as response:
-                    if response.ok:
-                        break
-            await asyncio.sleep(0.1)
+def _banner(url: str, name: str, needs_key: bool) -> str:
     body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
     key = ' -H "Authorization: Bearer $API_KEY"' if needs_key else ""
-    print(
+    return (
         f"\nServing {name} at {url}\n\n"
         f"curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} "
-        f"-d {shlex.quote(body)}\n",
-        flush=True,
+        f"-d {shlex.quote(body)}\n"
     )

@@ -7,12 +7,11 @@ import signal
 import sys
 import time
 from asyncio.subprocess import PIPE, Process
-from collections.abc import Coroutine
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 
+from kvrelay.engine.spec import WorkerSpec
 from kvrelay.errors import StartupError
 from kvrelay_cli.child import Launch
 from kvrelay_cli.logs import STARTUP_FAILED
@@ -41,12 +40,12 @@ class Supervisor:
         self._is_ready = False
         self._stopping = asyncio.Event()
 
-    async def run(self, until_ready: Coroutine[Any, Any, None]) -> None:
-        """Returns once drained. Raises StartupError if a child ends before `until_ready` does."""
+    async def run(self, ready_fd: int, banner: str) -> None:
+        """Returns once drained. Raises StartupError if a child ends before all are ready."""
+        loop = asyncio.get_running_loop()
+        loop.add_reader(ready_fd, self._on_ready, ready_fd, banner)
         for signum in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(signum, self._on_signal)
-        starting = asyncio.create_task(until_ready)
-        starting.add_done_callback(self._on_ready)
+            loop.add_signal_handler(signum, self._on_signal)
         keepers = [asyncio.create_task(self._keep_alive(launch)) for launch in self._launches]
         tasks = [*keepers, asyncio.create_task(self._stopping.wait())]
         try:
@@ -54,12 +53,14 @@ class Supervisor:
             for task in done:
                 task.result()
         finally:
-            for task in (starting, *tasks):
+            for task in tasks:
                 task.cancel()
             await self._stop()
 
-    def _on_ready(self, starting: asyncio.Task[None]) -> None:
-        self._is_ready = not starting.cancelled()
+    def _on_ready(self, ready_fd: int, banner: str) -> None:
+        os.read(ready_fd, 1)
+        self._is_ready = True
+        print(banner, flush=True)
 
     def _on_signal(self) -> None:
         if self._stopping.is_set():
@@ -87,11 +88,9 @@ class Supervisor:
         """The gateway goes first, since its requests need the workers until they end."""
         if not self._is_ready:
             self._drain_timeout = 0
-        gateways = {each.name for each in self._launches if isinstance(each.spec, GatewaySpec)}
-        for is_gateway in (True, False):
-            await self._end(
-                [p for n, p in self._processes.items() if (n in gateways) == is_gateway]
-            )
+        for kind in (GatewaySpec, WorkerSpec):
+            names = {launch.name for launch in self._launches if isinstance(launch.spec, kind)}
+            await self._end([each for name, each in self._processes.items() if name in names])
 
     async def _end(self, processes: list[Process]) -> None:
         _signal(processes, signal.SIGTERM)
@@ -108,12 +107,14 @@ class Supervisor:
 
 
 async def _spawn(launch: Launch) -> Process:
-    spec = launch.spec
+    spec, inherited = launch.spec, []
+    if isinstance(spec, GatewaySpec):
+        inherited = [spec.http_fd, spec.directory_fd, spec.ready_fd]
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "kvrelay_cli.child", launch.name),
         stdin=PIPE,
         env=ENVIRONMENT | os.environ,
-        pass_fds=(spec.http_fd, spec.directory_fd) if isinstance(spec, GatewaySpec) else (),
+        pass_fds=inherited,
         start_new_session=True,  # Ctrl-C reaches only the supervisor, which orders the stop
     )
     assert process.stdin is not None

@@ -61,9 +61,11 @@ class Ticket:
 
 
 class Cluster:
-    def __init__(self, options: GatewayOptions, expected: ClusterOptions) -> None:
+    def __init__(
+        self, options: GatewayOptions, expected: ClusterOptions, on_whole: Callable[[], object]
+    ) -> None:
         self.dispatcher = Dispatcher(options.scheduling_policy, options.max_overtake_seconds)
-        self._options, self._expected = options, expected
+        self._options, self._expected, self._on_whole = options, expected, on_whole
         self._switchboard = Switchboard(self._receive)
         self._tickets: dict[int, Ticket] = {}
         self._silent_ticks: dict[WorkerView, int] = {}
@@ -186,7 +188,9 @@ class Cluster:
         if decodes:
             pages = min(each.capacity.pages for each in decodes)
             self._model = ServedModel(self._fingerprint, pages * self._fingerprint.page_size)
-        if len(decodes) >= self._expected.decode and len(prefills) >= self._expected.prefill:
+        is_whole = len(decodes) >= self._expected.decode and len(prefills) >= self._expected.prefill
+        if is_whole and not self._has_been_whole:
+            self._on_whole()
             self._has_been_whole = True
 
     def _on_update(self, ticket: Ticket, update: Update) -> None:

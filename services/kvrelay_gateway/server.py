@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import os
 import signal
 import socket
 import time
@@ -24,7 +25,7 @@ async def run_gateway(spec: GatewaySpec) -> None:
     """Serves until SIGTERM, and then until the requests in hand end or run out of time."""
     intake = Intake(spec.name, spec.model, ModelTokenizer(Path(spec.folder)), spec.options)
     gc.freeze()  # or each full collection would walk all of transformers, and stall streams
-    cluster = Cluster(spec.options, spec.cluster)
+    cluster = Cluster(spec.options, spec.cluster, on_whole=lambda: os.write(spec.ready_fd, b"."))
     api = Api(cluster, intake, spec.options.api_key)
     stopping = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
@@ -34,13 +35,12 @@ async def run_gateway(spec: GatewaySpec) -> None:
         api.application(), handler_cancellation=True, access_log=None, shutdown_timeout=1
     )
     await runner.setup()
+    await web.SockSite(runner, socket.socket(fileno=spec.http_fd), backlog=LISTEN_BACKLOG).start()
     async with asyncio.TaskGroup() as group:
         background = [
             group.create_task(watch_forever(spec.directory_fd, cluster.meet)),
             group.create_task(cluster.watch_deadlines()),
         ]
-        listener = socket.socket(fileno=spec.http_fd)
-        await web.SockSite(runner, listener, backlog=LISTEN_BACKLOG).start()
         await stopping.wait()
 
         api.is_draining = True

@@ -15,3 +15,4 @@ class GatewaySpec(Struct, frozen=True, kw_only=True, tag=True):
     # The launcher owns both sockets, so a restarted gateway has the same ports.
     http_fd: int
     directory_fd: int
+    ready_fd: int  # a pipe that gets a byte just before /ready first answers 200
