@@ -141,3 +141,10 @@ def test_workers_that_share_a_gpu_fill_the_budget_and_no_more(prefill, decode):
 def test_too_little_gpu_memory_names_the_remedy():
     with pytest.raises(StartupError, match="--prefill 0"):
         memory.gpu_pool_tokens(22 * memory.GIB, 17 * memory.GIB, memory.GpuShare(2, 0.75), 2**17)
+
+
+def test_a_pool_that_is_asked_for_must_fit_the_memory_fraction():
+    card = 40 * memory.GIB, 17 * memory.GIB, memory.GpuShare(2, 0.25), 2**17
+    assert memory.gpu_pool_tokens(*card, asked=16384) == 16384
+    with pytest.raises(StartupError, match="each a pool of 16384 tokens"):
+        memory.gpu_pool_tokens(*card, asked=16385)

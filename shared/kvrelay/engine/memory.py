@@ -6,8 +6,11 @@ from kvrelay.errors import StartupError
 from kvrelay.models.config import ModelConfig
 
 GIB = 2**30
+MIN_POOL_TOKENS = 1024
 CPU_POOL_BYTES = 2 * GIB
 CPU_POOL_MAX_TOKENS = 2**17
+# A small model could fit many more, but each page also costs host memory, here and in the gateway.
+GPU_POOL_MAX_TOKENS = 2**24
 # The CUDA context, cuBLAS workspaces and captured graphs. An estimate, on the safe side.
 CUDA_OVERHEAD_BYTES = GIB
 # Logits are copied by penalties and logprobs: this many float32 rows live for each sequence.
@@ -36,17 +39,20 @@ def step_bytes(config: ModelConfig, element_bytes: int, step_tokens: int, sequen
     return activations + max(sequences, SCORED_ROWS) * config.vocab_size * 4 * LOGITS_COPIES
 
 
-def gpu_pool_tokens(budget: int, worker_bytes: int, share: GpuShare, token_bytes: int) -> int:
+def gpu_pool_tokens(
+    budget: int, worker_bytes: int, share: GpuShare, token_bytes: int, asked: int | None = None
+) -> int:
     """`budget` is for all the workers on the card; `worker_bytes` is what each needs besides KV.
 
     Workers start together, so free memory would be a race; this arithmetic gives all one answer.
     """
     fixed = share.workers * (worker_bytes + CUDA_OVERHEAD_BYTES)
-    tokens = int((budget - fixed) * share.pool) // token_bytes
-    if tokens < 1024:
+    tokens_for_all = (budget - fixed) // token_bytes
+    if tokens_for_all < (asked or MIN_POOL_TOKENS) * share.workers:
         raise StartupError(
-            f"too little GPU memory: {share.workers} worker(s) need {fixed / GIB:.1f} GiB before "
-            f"any KV, and may use {budget / GIB:.1f} GiB; raise --gpu-memory-fraction, "
-            "or keep one copy of the weights with --prefill 0"
+            f"too little GPU memory: {share.workers} worker(s) may use {budget / GIB:.1f} GiB and "
+            f"need {fixed / GIB:.1f} GiB before any KV, which leaves each a pool of "
+            f"{max(0, tokens_for_all // share.workers)} tokens; raise --gpu-memory-fraction, "
+            "ask for fewer --max-total-tokens, or keep one copy of the weights with --prefill 0"
         )
-    return tokens
+    return asked or min(int(tokens_for_all * share.pool), GPU_POOL_MAX_TOKENS)

@@ -30,7 +30,7 @@ def start_runner(spec: WorkerSpec) -> ModelRunner:
     except torch.OutOfMemoryError as error:
         raise StartupError(
             "the GPU ran out of memory; if something else is using it, lower "
-            "--gpu-memory-fraction, or else lower --max-total-tokens or use --prefill 0"
+            "--gpu-memory-fraction, and if the weights fit only once, use --prefill 0"
         ) from error
 
 
@@ -92,9 +92,7 @@ def _capacity(spec: WorkerSpec, model: Decoder) -> Capacity:
     sequences = options.max_running_requests or (256 if on_gpu else 64)
     token_bytes = 2 * config.num_layers * config.num_kv_heads * config.head_dim * element_bytes
 
-    if options.max_total_tokens:
-        tokens = options.max_total_tokens
-    elif on_gpu:
+    if on_gpu:
         torch.cuda.empty_cache()  # loading leaves the parts of fused matrices behind
         budget = int(torch.cuda.mem_get_info()[1] * options.gpu_memory_fraction)
         worker_bytes = (
@@ -102,9 +100,11 @@ def _capacity(spec: WorkerSpec, model: Decoder) -> Capacity:
             + memory.step_bytes(config, element_bytes, step_tokens, sequences)
             + window_bytes(token_bytes * options.page_size, step_tokens // options.page_size)
         )
-        tokens = memory.gpu_pool_tokens(budget, worker_bytes, spec.gpu_share, token_bytes)
+        tokens = memory.gpu_pool_tokens(
+            budget, worker_bytes, spec.gpu_share, token_bytes, options.max_total_tokens
+        )
     else:
-        tokens = memory.cpu_pool_tokens(token_bytes)
+        tokens = options.max_total_tokens or memory.cpu_pool_tokens(token_bytes)
     if tokens < options.page_size:
         raise StartupError(f"a pool of {tokens} tokens holds no page; raise --max-total-tokens")
     return Capacity(
