@@ -162,6 +162,23 @@ def test_a_silent_receiver_gets_one_window_and_then_loses_its_pins(llama, monkey
     pair.assert_at_rest()
 
 
+def test_a_receiver_that_falls_silent_in_the_middle_of_a_prompt_harms_no_other(pair, llama):
+    pair.submit(PROMPT, 4, hand_off=True)
+    pair.holds = lambda sender, message: isinstance(message, Landed)
+    pair.turn()
+    pair.deliver()
+    assert pair.prefill.scheduler.running[0].gap
+
+    pair.now += TIMEOUT + 1
+    pair.prefill.step(pair.now)
+    assert pair.prefill.is_idle
+    pair.release()
+    other = pair.generate(prompt(90), 4, hand_off=True)
+    assert pair.tokens(other) == llama.greedy(prompt(90), 4)
+    assert pair.report(other).transferred_tokens == 80
+    pair.assert_at_rest()
+
+
 @pytest.mark.parametrize(
     ("prefill_options", "reason"),
     [

@@ -90,11 +90,13 @@ class Engine(ABC, Generic[S]):
 
     def step(self, now: float) -> bool:
         """Returns whether to step again at once; if not, only a message or time can bring work."""
+        # Deadlines can end sequences, so they come before the plan.
         self.importer.expire(now)
+        self.exporter.expire(now)
         chunks = self.scheduler.plan()
+        available = self.cache.num_available
         self.exporter.pump(now)  # pages that were cached already go out ahead of the step
         ran = self._run(chunks)
-        available = self.cache.num_available
         self.exporter.pump(now)
         self._report_cache_changes()
         return ran or self.cache.num_available > available

@@ -78,15 +78,18 @@ class Exporter:
         for export in [each for each in self._exports.values() if each.peer == peer]:
             self.end(peer, export.fetch.id)
 
-    def pump(self, now: float) -> None:
-        """Pins and sends what has been published, and gives up on receivers that are silent."""
-        in_flight: Counter[Peer] = Counter()
+    def expire(self, now: float) -> None:
+        """Gives up on receivers that are silent."""
         for export in list(self._exports.values()):
             if export.deadline is not None and now > export.deadline:
                 self._link.send(export.peer, FetchFailed(export.fetch.id, "it fell silent"))
                 self.end(export.peer, export.fetch.id)
-            else:
-                in_flight[export.peer] += export.sent - export.landed
+
+    def pump(self, now: float) -> None:
+        """Pins and sends what has been published. It ends no fetch, and so no sequence."""
+        in_flight: Counter[Peer] = Counter()
+        for export in self._exports.values():
+            in_flight[export.peer] += export.sent - export.landed
         for export in self._exports.values():
             in_flight[export.peer] += self._send(
                 export, self._window_pages - in_flight[export.peer]
