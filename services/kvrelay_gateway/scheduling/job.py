@@ -1,10 +1,11 @@
 """One choice of one request: all that is needed to start it, or to resume it elsewhere."""
 
 import itertools
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from kvrelay.protocol.messages import Generate, Sampling
-from kvrelay.radix.names import Tokens, reusable_pages
+from kvrelay.radix.names import Tokens, count_held, reusable_pages
 
 # Room is booked this far ahead of a reply. Booking its whole limit would waste most of the pool,
 # since replies mostly end long before; booking nothing would admit jobs only to preempt them.
@@ -40,6 +41,10 @@ class Job:
         """Pages beyond `names` that it has now, or soon will."""
         soon = min(self.length + LOOKAHEAD_TOKENS, len(self.prompt) + self.sampling.max_tokens)
         return -(-soon // self.page_size) - len(self.names)
+
+    def pages_in(self, held: Container[bytes]) -> int:
+        """How many pages it would be spared by a cache that holds these names."""
+        return min(count_held(self.names, held), self.num_reusable)
 
     def message(self, prefill: str | None) -> Generate:
         tokens = self.prompt.tolist() + self.output

@@ -11,7 +11,6 @@ from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 from kvrelay.options import Policy
-from kvrelay.radix.names import count_held
 from kvrelay_gateway.scheduling.job import Job
 
 
@@ -72,9 +71,7 @@ class WaitingQueue:
                 self._rank(rank.job, rank.arrival)
 
     def _cached_pages(self, job: Job) -> int:
-        if self._policy != "lpm":
-            return 0
-        return min(count_held(job.names, self._held), job.num_reusable)
+        return job.pages_in(self._held) if self._policy == "lpm" else 0
 
     def _rank(self, job: Job, arrival: int) -> None:
         priority = 0 if self._policy == "fcfs" else job.priority

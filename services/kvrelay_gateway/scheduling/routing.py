@@ -30,7 +30,7 @@ def choose_route(
     job: Job, decodes: Sequence[WorkerView], prefills: Sequence[WorkerView]
 ) -> Route | None:
     def missing_tokens(worker: WorkerView) -> int:
-        return job.length - worker.held_pages(job) * job.page_size
+        return job.length - job.pages_in(worker) * job.page_size
 
     def cost(worker: WorkerView) -> int:
         streams = len(worker.jobs) if worker.info.role == "decode" else 0

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kvrelay.protocol.messages import Announce, Capacity, Status
-from kvrelay.radix.names import count_held
 from kvrelay_gateway.scheduling.job import Job
 
 
@@ -38,7 +37,3 @@ class WorkerView:
     def capacity(self) -> Capacity:
         assert self.status.capacity is not None, "a worker that has been ready has one"
         return self.status.capacity
-
-    def held_pages(self, job: Job) -> int:
-        """How many of the job's pages this worker would not have to get."""
-        return min(count_held(job.names, self), job.num_reusable)
