@@ -219,3 +219,36 @@ def test_a_conversations_reply_is_cached_for_its_next_turn(server, llama):
     reply = server.ok("/v1/completions", {"prompt": second, "max_tokens": 4} | GREEDY)
     assert tokens_of(reply) == llama.greedy(second, 4)
     assert (cached_tokens(reply), reply["stats"]["transferred_tokens"]) == (80, 48)
+
+
+def test_penalties_and_text_settings_reach_the_reply(server, llama):
+    penalized = server.complete(prompt(40), 30, repetition_penalty=1.8)
+    assert tokens_of(penalized) == llama.greedy(prompt(40), 30, repetition_penalty=1.8)
+    for penalty in ("presence_penalty", "frequency_penalty"):
+        assert tokens_of(server.complete(prompt(40), 30, **{penalty: -2})) != llama.greedy(
+            prompt(40), 30
+        )
+
+    def text(token, **fields):
+        return server.complete([5], 2, logit_bias={token: 100}, **fields)["choices"][0]["text"]
+
+    a = llama.tokenizer.convert_tokens_to_ids("a")
+    assert text(a, stop="a", include_stop_str_in_output=True) == "a"
+    assert text(END_OF_TURN, skip_special_tokens=False) == "<|im_end|>" * 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "arguments"),
+    [
+        (
+            {"chat_template_kwargs": {"opening": "So"}},
+            {"add_generation_prompt": True, "opening": "So"},
+        ),
+        ({"add_generation_prompt": False}, {}),
+        ({"continue_final_message": True}, {"continue_final_message": True}),
+    ],
+)
+def test_template_settings_reach_the_prompt(server, llama, fields, arguments):
+    tokens = llama.tokenizer.apply_chat_template(HELLO, return_dict=False, **arguments)
+    choices, prompt_tokens = chat(server, ignore_eos=True, **fields)
+    assert (choices[0]["token_ids"], prompt_tokens) == (llama.greedy(tokens, 8), len(tokens))

@@ -153,3 +153,17 @@ async def test_with_caching_off_the_order_is_fcfs_and_the_hand_off_works(llama):
         assert await finishing_order(server, requests) == ["cold", "repeated"]
         status, reply = server.call("/v1/completions", {"prompt": "Hi", "priority": 1})
         assert (status, reply["error"]["param"]) == (400, "priority")
+
+
+async def test_the_priority_policy_ignores_the_cache_on_a_short_dummy_model(llama):
+    flags = ("--scheduling-policy", "priority", "--load-format", "dummy", "--max-model-len", 64)
+    with Server(llama.folder, *ONE_AT_A_TIME, *flags) as server:
+        reply = server.complete(prompt(50), 100)
+        assert (len(tokens_of(reply)), reply["choices"][0]["finish_reason"]) == (14, "length")
+        assert tokens_of(reply) != llama.greedy(prompt(50), 14)
+        requests = {
+            "cold": (prompt(40), {}),
+            "cached": (prompt(50), {}),
+            "urgent": (prompt(30), {"priority": -1}),
+        }
+        assert await finishing_order(server, requests) == ["urgent", "cold", "cached"]
