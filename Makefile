@@ -4,13 +4,19 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: serve test lint
+.PHONY: serve test chaos lint tools
 
 serve: .venv/installed
 	exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
 
-test: .venv/installed-dev
+test: .venv/installed-dev tools
 	$(BIN)/pytest $(ARGS)
+
+chaos: .venv/installed-dev tools
+	REQUIRE_TOOLS=1 $(BIN)/pytest -m chaos -s tests/cluster/test_chaos.py $(ARGS)
+
+tools: .venv/installed-dev
+	tests/get-tools .venv/tools
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -1,23 +1,26 @@
 """The entry point of a process that `kvrelay serve` starts.
 
-Its orders come as one line on standard input, which keeps API keys out of `ps`. The launcher holds
-that pipe open for life, so its end means that the launcher is gone, however it went.
+Its standard input is a socket to the launcher. Its orders come there as one line, which keeps keys
+out of `ps`, and its pulse goes back. The launcher holds the socket open for life, so its end means
+that the launcher is gone, however it went.
 """
 
 import asyncio
-import logging
 import os
+import socket
 import sys
 import threading
+from contextlib import suppress
 
 import msgspec
 
+from kvrelay.directory.embedded import EmbeddedDirectory
 from kvrelay.engine.spec import WorkerSpec
-from kvrelay.errors import StartupError
-from kvrelay_cli.logs import STARTUP_FAILED, start_logging
+from kvrelay_cli.logs import start_logging
+from kvrelay_cli.process import run_and_exit, run_service
 from kvrelay_gateway.spec import GatewaySpec
 
-logger = logging.getLogger("kvrelay_cli.child")
+PULSE_SECONDS = 0.5
 
 
 class Launch(msgspec.Struct, frozen=True):
@@ -27,22 +30,25 @@ class Launch(msgspec.Struct, frozen=True):
 
 
 async def _run(launch: Launch) -> None:
-    # Each role imports only what it runs: a worker has no use for HTTP, nor a gateway for Triton.
-    if isinstance(launch.spec, GatewaySpec):
-        from kvrelay_gateway.server import run_gateway
+    spec = launch.spec
+    fd = spec.directory_fd if isinstance(spec, GatewaySpec) else -1
+    directory = EmbeddedDirectory(spec.credentials, endpoint=launch.directory, listening_fd=fd)
+    pulse = asyncio.create_task(_send_pulse())
+    await run_service(launch.name, spec, directory)
+    pulse.cancel()
 
-        await run_gateway(launch.spec)
-    else:
-        from kvrelay.engine.worker import Worker
-        from kvrelay_decode.engine import DecodeEngine
-        from kvrelay_prefill.engine import PrefillEngine
 
-        engine = PrefillEngine if launch.spec.role == "prefill" else DecodeEngine
-        await Worker(launch.spec, engine).run(launch.name, launch.directory)
+async def _send_pulse() -> None:
+    with suppress(OSError), socket.socket(fileno=os.dup(sys.stdin.fileno())) as launcher:
+        while True:
+            with suppress(BlockingIOError):
+                launcher.send(b".", socket.MSG_DONTWAIT)
+            await asyncio.sleep(PULSE_SECONDS)
 
 
 def _exit_with_launcher() -> None:
-    sys.stdin.buffer.read()
+    with suppress(ConnectionError):  # a launcher that dies with pulses unread resets the socket
+        sys.stdin.buffer.read()
     os._exit(1)
 
 
@@ -50,16 +56,7 @@ def main() -> None:
     launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     start_logging(launch.name)
-    status = 0
-    try:
-        asyncio.run(_run(launch))
-    except StartupError as error:
-        logger.error("error: %s", error)
-        status = STARTUP_FAILED
-    except Exception:
-        logger.exception("crashed")
-        status = 1
-    os._exit(status)  # an ordinary exit would wait for threads that are inside torch or a read
+    run_and_exit(_run(launch))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Command-line flags and `KVRELAY_*` variables, generated from the structs of `kvrelay.options`."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
 
@@ -48,23 +48,32 @@ class _Record(argparse.Action):
         setattr(namespace, self.dest, [*getattr(namespace, self.dest), use])
 
 
-def add_flags(parser: argparse.ArgumentParser, options: type[Struct]) -> None:
-    group = parser.add_argument_group(options.__doc__)
-    for flag in _flags(options):
+def add_flags(
+    parser: argparse.ArgumentParser, options: type[Struct], only: Collection[str] | None = None
+) -> None:
+    """`only` names some of the fields, for a command that has no use for the others."""
+    group = parser.add_argument_group(options.__doc__ if only is None else None)
+    for flag in _flags(options, only):
         shared: dict[str, Any] = {"dest": flag.field.name, "action": _Record, "default": []}
         names = [f"--{name}" for name in flag.names]
         if flag.is_switch:
             negations = [f"--{name}" for name in flag.negations]
             group.add_argument(*names, nargs=0, const=True, help=flag.help, **shared)
-            group.add_argument(*negations, nargs=0, const=False, help="turn that off", **shared)
+            if negations:
+                group.add_argument(*negations, nargs=0, const=False, help="turn that off", **shared)
         else:
             group.add_argument(*names, metavar=_metavar(flag), help=flag.help, **shared)
 
 
-def read_options(options: type[O], args: argparse.Namespace, environ: Mapping[str, str]) -> O:
+def read_options(
+    options: type[O],
+    args: argparse.Namespace,
+    environ: Mapping[str, str],
+    only: Collection[str] | None = None,
+) -> O:
     """A flag wins over its variable."""
     values = {}
-    for flag in _flags(options):
+    for flag in _flags(options, only):
         uses = getattr(args, flag.field.name) or _uses_in_environment(flag, environ)
         if flag.is_repeatable and uses:
             values[flag.field.name] = _convert(flag, uses[0][0], [value for _, value in uses])
@@ -76,12 +85,14 @@ def read_options(options: type[O], args: argparse.Namespace, environ: Mapping[st
     return options(**values)
 
 
-def _flags(options: type[Struct]) -> list[_Flag]:
+def _flags(options: type[Struct], only: Collection[str] | None) -> list[_Flag]:
     flags = []
     for field in msgspec.structs.fields(options):
+        if only is not None and field.name not in only:
+            continue
         meta, name = get_args(field.type)[-1], field.name.replace("_", "-")
         negations = (f"no-{name}", *meta.extra["negations"]) if field.default is True else ()
-        default = "on" if field.default is True else field.default
+        default = ("off", "on")[field.default] if isinstance(field.default, bool) else field.default
         help = meta.description + ("" if default in (None, ()) else f" (default: {default})")
         flags.append(_Flag(field, (name, *meta.extra["aliases"]), negations, help))
     return flags
@@ -118,5 +129,9 @@ def _convert(flag: _Flag, source: str, value: object) -> object:
         return msgspec.convert(value, flag.field.type, strict=False)
     except (ValueError, msgspec.ValidationError) as error:
         shown = "" if flag.is_repeatable else f" {value!r}"  # keys stay out of logs
-        choices = f"; choose from {_metavar(flag)}" if "|" in _metavar(flag) else ""
-        raise StartupError(f"{source}{shown}: {error}{choices}") from error
+        hint = f"; choose from {_metavar(flag)}" if "|" in _metavar(flag) else ""
+        if source.startswith("KVRELAY_") and str(value).startswith("tcp://"):
+            hint = (
+                "; Kubernetes sets it for a Service of that name unless enableServiceLinks is false"
+            )
+        raise StartupError(f"{source}{shown}: {error}{hint}") from error

@@ -1,20 +1,23 @@
-"""Starts the services as processes, restarts any that dies, and drains them on a signal."""
+"""Starts the services, restarts any that dies or freezes, and drains them on a signal."""
 
 import asyncio
 import logging
 import os
 import signal
+import socket
 import sys
 import time
-from asyncio.subprocess import PIPE, Process
+from asyncio.subprocess import Process
 from contextlib import suppress
 
 import msgspec
 
 from kvrelay.engine.spec import WorkerSpec
 from kvrelay.errors import StartupError
-from kvrelay_cli.child import Launch
+from kvrelay.options import ClusterOptions
+from kvrelay_cli.child import PULSE_SECONDS, Launch
 from kvrelay_cli.logs import STARTUP_FAILED
+from kvrelay_cli.process import ENVIRONMENT
 from kvrelay_gateway.spec import GatewaySpec
 
 logger = logging.getLogger(__name__)
@@ -22,21 +25,18 @@ logger = logging.getLogger(__name__)
 MAX_RESTART_DELAY_SECONDS = 30.0
 STABLE_SECONDS = 30.0  # a process that lived this long is restarted with no delay
 EXIT_GRACE_SECONDS = 5.0
-
-# Defaults for the children; the operator's own environment wins.
-ENVIRONMENT = {
-    # Workers share the cores: an OpenMP thread that spins for long starves the other worker.
-    "GOMP_SPINCOUNT": "2000",
-    "TOKENIZERS_PARALLELISM": "false",  # the gateway brings its own threads
-    "TRANSFORMERS_VERBOSITY": "error",
-}
+HANG_SECONDS = ClusterOptions().hang_timeout_seconds
 
 
 class Supervisor:
-    def __init__(self, launches: list[Launch], drain_timeout: float) -> None:
+    def __init__(
+        self, launches: list[Launch], drain_timeout: float, hang_timeout: float = HANG_SECONDS
+    ) -> None:
         self._launches = launches
         self._drain_timeout = drain_timeout
+        self._hang_timeout = hang_timeout
         self._processes: dict[str, Process] = {}
+        self._lifelines: dict[str, socket.socket] = {}  # a child exits when its own is closed
         self._is_ready = False
         self._stopping = asyncio.Event()
 
@@ -73,8 +73,10 @@ class Supervisor:
         delay = 0.0
         while True:
             started = time.monotonic()
-            process = self._processes[launch.name] = await _spawn(launch)
-            status = await process.wait()
+            process, lifeline = await _spawn(launch)
+            self._processes[launch.name], self._lifelines[launch.name] = process, lifeline
+            status = await self._wait_or_kill(launch.name, process, lifeline)
+            lifeline.close()
             ending = f"{launch.name} {_describe(status)}"
             if not self._is_ready:
                 raise StartupError(f"{ending} while starting")
@@ -83,6 +85,22 @@ class Supervisor:
             logger.warning("%s; restarting it%s", ending, f" in {delay:g} s" if delay else "")
             await asyncio.sleep(delay)
             delay = min(2 * delay or 1, MAX_RESTART_DELAY_SECONDS)
+
+    async def _wait_or_kill(self, name: str, process: Process, lifeline: socket.socket) -> int:
+        """A process that is stopped or deadlocked cannot notice that itself, but its pulse ends."""
+        missed: int | None = None  # until the first pulse, which follows the slow imports
+        while True:
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(process.wait(), PULSE_SECONDS)
+            try:
+                lifeline.recv(4096)
+                missed = 0
+            except (BlockingIOError, ConnectionError):
+                missed = None if missed is None else missed + 1
+            if missed and missed * PULSE_SECONDS > self._hang_timeout:
+                logger.warning("%s has been frozen for %g s", name, self._hang_timeout)
+                _signal([process], signal.SIGKILL)
+                return await process.wait()
 
     async def _stop(self) -> None:
         """The gateway goes first, since its requests need the workers until they end."""
@@ -106,20 +124,23 @@ class Supervisor:
             await process.wait()
 
 
-async def _spawn(launch: Launch) -> Process:
+async def _spawn(launch: Launch) -> tuple[Process, socket.socket]:
     spec, inherited = launch.spec, []
     if isinstance(spec, GatewaySpec):
         inherited = [spec.http_fd, spec.directory_fd, spec.ready_fd]
+    lifeline, theirs = socket.socketpair()
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "kvrelay_cli.child", launch.name),
-        stdin=PIPE,
+        stdin=theirs.fileno(),
         env=ENVIRONMENT | os.environ,
         pass_fds=inherited,
         start_new_session=True,  # Ctrl-C reaches only the supervisor, which orders the stop
     )
-    assert process.stdin is not None
-    process.stdin.write(msgspec.json.encode(launch) + b"\n")
-    return process
+    theirs.close()
+    lifeline.setblocking(False)
+    with suppress(ConnectionError):  # it has died already, which the caller will see
+        await asyncio.get_running_loop().sock_sendall(lifeline, msgspec.json.encode(launch) + b"\n")
+    return process, lifeline
 
 
 def _signal(processes: list[Process], signum: signal.Signals) -> None:

@@ -1,7 +1,8 @@
 """A request's life on a decode worker.
 
 1. `Generate` queues it. It is admitted with room for all its tokens, reusing cached pages.
-2. If more than a short remainder is missing, the full pages are fetched from a prefill worker.
+2. If more than a short remainder is missing, the full pages are fetched: from a worker that holds
+   them, or from a prefill worker, or from a spare one if that fails.
 3. Steps compute the rest, the prompt's tail at least, and then sample a token each.
 4. Tokens are committed and sent to the gateway, until a stop token, the limit or `Cancel`.
 
@@ -91,10 +92,7 @@ class DecodeEngine(Engine[Generation]):
         self._remove(generation)
 
     def _on_admit(self, sequence: Generation) -> None:
-        if sequence.source and sequence.gap > self.runner.capacity.local_prefill_tokens:
-            self.importer.start(
-                sequence, sequence.source, len(sequence.reusable_names), compute=True
-            )
+        self.importer.fetch_next(sequence)
 
     def _run(self, chunks: list[Chunk[Generation]]) -> bool:
         launched = self._launch_step(chunks) if chunks else None

@@ -1,6 +1,6 @@
 """One choice of one request, and the one function through which its tokens are committed."""
 
-from kvrelay.engine.sequence import Sequence
+from kvrelay.engine.sequence import Sequence, Source
 from kvrelay.protocol.messages import FinishReason, Generate, Logprob, Peer, PromptReport, Update
 from kvrelay.radix.names import reusable_pages
 
@@ -13,7 +13,11 @@ class Generation(Sequence):
         self.sampling = request.sampling
         self.prompt_len = request.prompt_len
         self.max_length = request.prompt_len + request.sampling.max_tokens
-        self.source = request.prefill
+        self.request_id = request.request_id
+        if request.holder:
+            self.sources.append(Source(request.holder.endpoint, request.holder.pages))
+        for prefill in filter(None, (request.prefill, request.spare_prefill)):
+            self.sources.append(Source(prefill, computes=True, holder=request.prefill_holder))
         self.steps = 0
         self.is_finished = False
         # The first prompt position whose logprob has not been launched yet.
@@ -59,5 +63,7 @@ class Generation(Sequence):
                 cached_tokens=(self.cached_pages or 0) * self.page_size,
                 transferred_tokens=self.fetched_pages * self.page_size,
                 logprobs=self.prompt_logprobs,
+                hit_tokens={kind: n * self.page_size for kind, n in self.hit_pages.items() if n},
+                prefill=self.source if isinstance(self.source, str) else None,
             )
         return update

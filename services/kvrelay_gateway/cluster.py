@@ -1,4 +1,4 @@
-"""The gateway's connections to workers, and the jobs that run over them.
+"""The jobs that run on the cluster's workers.
 
 1. `submit` queues a request's jobs. Each is sent to a decode worker once there is room.
 2. Its updates go to the listener, and its tokens are kept here.
@@ -13,38 +13,33 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from kvrelay.options import ClusterOptions, GatewayOptions
-from kvrelay.protocol.messages import (
-    Announce,
-    CacheChanges,
-    Cancel,
-    Fingerprint,
-    Hello,
-    Message,
-    Peer,
-    PeerGone,
-    Status,
-    Update,
-    Updates,
-)
-from kvrelay.protocol.switchboard import Switchboard
+from kvrelay.protocol.auth import NO_SECRET, Credentials
+from kvrelay.protocol.messages import Announce, Cancel, Fingerprint, PromptReport, Update, Updates
 from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.metrics import GatewayMetrics
+from kvrelay_gateway.roster import TICK_SECONDS, Roster
 from kvrelay_gateway.scheduling.dispatcher import Dispatcher
 from kvrelay_gateway.scheduling.job import Job
 from kvrelay_gateway.scheduling.workers import WorkerView
 
 logger = logging.getLogger(__name__)
 
-TICK_SECONDS = 0.25
-SILENT_TICKS = 40  # ticks and not seconds, so that a stall here is not blamed on the workers
-MAX_RESUMES = 3  # without a token in between: the request may be what kills the workers
+SILENT_TICKS = int(ClusterOptions().heartbeat_timeout_seconds / TICK_SECONDS)
+# A job whose workers keep dying may be what kills them. It becomes a suspect, which shares no
+# worker with another suspect, so that the jobs that died beside it are cleared. Then it is failed.
+SUSPECT_RESUMES = 2
+MAX_RESUMES = 3
+CLEARING_TOKENS = 16  # from one worker, after which earlier deaths are not held against it
 
 
 class ServedModel(NamedTuple):
     """What only the workers know about the model."""
 
     fingerprint: Fingerprint
-    pool_tokens: int  # of the smallest decode worker
+    pool_tokens: int  # the longest sequence that the smallest decode worker takes
 
 
 @dataclass(eq=False)
@@ -58,19 +53,27 @@ class Ticket:
     prefill_worker: str | None = None
     resumes: int = 0
     fruitless_resumes: int = 0
+    output_at_dispatch: int = 0
+    last_output_at: float | None = None
 
 
 class Cluster:
     def __init__(
-        self, options: GatewayOptions, expected: ClusterOptions, on_whole: Callable[[], object]
+        self,
+        options: GatewayOptions,
+        expected: ClusterOptions,
+        on_whole: Callable[[], object],
+        credentials: Credentials = NO_SECRET,
+        config_digest: str | None = None,
     ) -> None:
-        self.dispatcher = Dispatcher(options.scheduling_policy, options.max_overtake_seconds)
+        self.dispatcher = Dispatcher(
+            options.scheduling_policy, options.max_overtake_seconds, options.fetch_cost
+        )
+        patience = expected.heartbeat_timeout_seconds
+        self.roster = Roster(self.dispatcher, self, credentials, patience, config_digest)
+        self.metrics = GatewayMetrics(self.dispatcher)
         self._options, self._expected, self._on_whole = options, expected, on_whole
-        self._switchboard = Switchboard(self._receive)
         self._tickets: dict[int, Ticket] = {}
-        self._silent_ticks: dict[WorkerView, int] = {}
-        self._refused: set[str] = set()
-        self._fingerprint: Fingerprint | None = None
         self._model: ServedModel | None = None
         self._has_been_whole = False
         self._decode_last_seen = time.monotonic()
@@ -105,7 +108,7 @@ class Cluster:
         live = [job for job in jobs if job.id in self._tickets]
         for job in live:
             if route := self.dispatcher.routes.get(job):
-                self._switchboard.send(route.decode.info.endpoint, Cancel(job.id))
+                self.roster.send(route.decode, Cancel(job.id))
             self._forget(job)
         if live:
             self._dispatch()
@@ -117,24 +120,109 @@ class Cluster:
             ticket.listener(error)
 
     def meet(self, info: Announce) -> None:
-        if info.endpoint not in self.dispatcher.workers and info.id not in self._refused:
-            worker = self.dispatcher.workers[info.endpoint] = WorkerView(info)
-            self._silent_ticks[worker] = 0
-            self._switchboard.send(info.endpoint, Hello())
+        self.roster.meet(info)
 
     async def watch_deadlines(self) -> None:
         try:
             while True:
                 await asyncio.sleep(TICK_SECONDS)
-                for worker in list(self._silent_ticks):
-                    self._silent_ticks[worker] += 1
-                    if self._silent_ticks[worker] > SILENT_TICKS:
-                        self._lose(worker, "it stopped sending heartbeats")
+                self.roster.tick()
+                if not self.dispatcher.has_orphans:  # a reply must not change models midway
+                    self.roster.release_fingerprint()
                 if error := self._outage_error():
                     self.fail_all(error)
                 self._dispatch()
+                self._fit_to_smaller_workers()
         finally:
-            self._switchboard.close()
+            self.roster.close()
+
+    def on_worker_ready(self, fingerprint: Fingerprint) -> None:
+        self._measure_pools(fingerprint)
+        decodes, prefills = self.dispatcher.ready("decode"), self.dispatcher.ready("prefill")
+        is_whole = len(decodes) >= self._expected.decode and len(prefills) >= self._expected.prefill
+        if is_whole and not self._has_been_whole:
+            self._on_whole()
+            self._has_been_whole = True
+        self._dispatch()
+
+    def on_worker_lost(self, worker: WorkerView, orphans: list[Job]) -> None:
+        if self._model:
+            self._measure_pools(self._model.fingerprint)
+        for job in orphans:
+            ticket = self._tickets[job.id]
+            ticket.resumes += 1
+            ticket.fruitless_resumes += worker.status.state != "draining"
+            job.is_suspect = ticket.fruitless_resumes >= SUSPECT_RESUMES
+            if ticket.fruitless_resumes > MAX_RESUMES:
+                died = f"{ticket.fruitless_resumes} decode workers in a row died with this request"
+                self._fail(job, ApiError(500, died))
+            else:
+                self.metrics.resumes.inc()
+                logger.info("%s: resuming after %d tokens", job.request_id, len(job.output))
+        self._dispatch()
+
+    def on_updates(self, updates: Updates) -> None:
+        now, has_made_room = time.monotonic(), False
+        for update in updates.updates:
+            if ticket := self._tickets.get(update.id):
+                self._on_update(ticket, update, now)
+                has_made_room |= bool(update.prompt or update.finish_reason or update.error)
+        if has_made_room:
+            self._dispatch()
+
+    def _on_update(self, ticket: Ticket, update: Update, now: float) -> None:
+        job = ticket.job
+        if update.error:
+            self._fail(job, ApiError(500, f"the worker refused the request: {update.error}"))
+            return
+        if update.prompt:
+            self._on_prompt_done(ticket, update.prompt, now)
+        if ticket.last_output_at is not None:
+            self.metrics.token_gap.observe(now - ticket.last_output_at)
+        ticket.last_output_at = now
+        self.dispatcher.on_output(job, update.tokens)
+        has_lasted = len(job.output) - ticket.output_at_dispatch >= CLEARING_TOKENS
+        if ticket.fruitless_resumes and has_lasted:
+            ticket.fruitless_resumes = 0
+            self.dispatcher.clear_suspect(job)
+        if update.finish_reason:
+            self._forget(job)
+        ticket.listener(update)
+
+    def _on_prompt_done(self, ticket: Ticket, report: PromptReport, now: float) -> None:
+        job, route = ticket.job, self.dispatcher.routes[ticket.job]
+        senders = [
+            each
+            for each in (route.prefill, route.spare_prefill)
+            if each and each.info.endpoint == report.prefill
+        ]
+        if route.holding and "peer" in report.hit_tokens:
+            senders.append(route.holding.worker)
+        prefills = (each.info.id for each in senders if each.info.role == "prefill")
+        ticket.prefill_worker = next(prefills, ticket.prefill_worker)
+        if ticket.last_output_at is None:
+            self.metrics.on_first_token(now - job.arrived_at, len(job.prompt), report)
+        self.dispatcher.on_prompt_done(job)
+        job.score_from = None
+
+    def _measure_pools(self, fingerprint: Fingerprint) -> None:
+        if decodes := self.dispatcher.ready("decode"):
+            shortest = min(each.max_length(fingerprint.page_size) for each in decodes)
+            self._model = ServedModel(fingerprint, shortest)
+
+    def _fit_to_smaller_workers(self) -> None:
+        """A job that was sized for workers that have left would block the queue for ever."""
+        decodes = self.dispatcher.ready("decode")
+        while decodes and (job := self.dispatcher.next_job(time.monotonic())):
+            longest = max(each.max_length(job.page_size) for each in decodes)
+            if job.max_length <= longest:
+                return
+            if job.length < longest:
+                job.sampling = replace(job.sampling, max_tokens=longest - len(job.prompt))
+            else:
+                left = f"the decode workers that are left hold only {longest} tokens"
+                self._fail(job, ApiError(503, f"{left}, and this request has {job.length}"))
+            self._dispatch()
 
     def _outage_error(self) -> ApiError | None:
         now, timeout = time.monotonic(), self._options.resume_timeout_seconds
@@ -149,77 +237,18 @@ class Cluster:
         now = time.monotonic()
         for job, route in self.dispatcher.dispatch(now):
             ticket = self._tickets[job.id]
-            ticket.dispatched_at = ticket.dispatched_at or now
+            if ticket.dispatched_at is None:
+                ticket.dispatched_at = now
+                self.metrics.queue_time.observe(now - job.arrived_at)
             ticket.decode_worker = route.decode.info.id
-            prefill = route.prefill.info.endpoint if route.prefill else None
-            self._switchboard.send(route.decode.info.endpoint, job.message(prefill))
+            ticket.output_at_dispatch = len(job.output)
+            self.roster.send(route.decode, route.message(job))
+
+    def _fail(self, job: Job, error: ApiError) -> None:
+        ticket = self._tickets[job.id]
+        self._forget(job)
+        ticket.listener(error)
 
     def _forget(self, job: Job) -> None:
         del self._tickets[job.id]
         self.dispatcher.remove(job)
-
-    def _receive(self, peer: Peer, message: Message | PeerGone, _: memoryview | None) -> None:
-        if not (isinstance(peer, str) and (worker := self.dispatcher.workers.get(peer))):
-            return
-        self._silent_ticks[worker] = 0
-        match message:
-            case Status():
-                self._on_status(worker, message)
-            case CacheChanges():
-                self.dispatcher.on_cache_changes(worker, message)
-            case Updates():
-                for update in message.updates:
-                    if ticket := self._tickets.get(update.id):
-                        self._on_update(ticket, update)
-            case PeerGone():
-                self._lose(worker, "its connection closed")
-        self._dispatch()
-
-    def _on_status(self, worker: WorkerView, status: Status) -> None:
-        was_ready, worker.status = worker.is_ready, status
-        if was_ready or not worker.is_ready or not status.fingerprint:
-            return
-        self._fingerprint = self._fingerprint or status.fingerprint
-        if differences := status.fingerprint.differences(self._fingerprint):
-            self._refused.add(worker.info.id)
-            self._lose(worker, f"it runs another model: {differences}")
-            return
-        decodes, prefills = self.dispatcher.ready("decode"), self.dispatcher.ready("prefill")
-        if decodes:
-            pages = min(each.capacity.pages for each in decodes)
-            self._model = ServedModel(self._fingerprint, pages * self._fingerprint.page_size)
-        is_whole = len(decodes) >= self._expected.decode and len(prefills) >= self._expected.prefill
-        if is_whole and not self._has_been_whole:
-            self._on_whole()
-            self._has_been_whole = True
-
-    def _on_update(self, ticket: Ticket, update: Update) -> None:
-        job = ticket.job
-        if update.error:
-            self._forget(job)
-            ticket.listener(ApiError(500, f"the worker refused the request: {update.error}"))
-            return
-        if update.prompt:
-            prefill = self.dispatcher.routes[job].prefill
-            if prefill and update.prompt.transferred_tokens:
-                ticket.prefill_worker = prefill.info.id
-            self.dispatcher.on_prompt_done(job)
-            job.score_from, ticket.fruitless_resumes = None, 0
-        job.output += update.tokens
-        if update.finish_reason:
-            self._forget(job)
-        ticket.listener(update)
-
-    def _lose(self, worker: WorkerView, why: str) -> None:
-        if worker.status.state != "draining" or worker.jobs:
-            logger.warning("dropped %s: %s", worker.info.id, why)
-        del self._silent_ticks[worker]
-        self._switchboard.hang_up(worker.info.endpoint)
-        for job in self.dispatcher.remove_worker(worker):
-            ticket = self._tickets[job.id]
-            ticket.resumes += 1
-            ticket.fruitless_resumes += 1
-            if ticket.fruitless_resumes > MAX_RESUMES:
-                self._forget(job)
-                died = f"{ticket.fruitless_resumes} decode workers in a row died with this request"
-                ticket.listener(ApiError(500, died))

@@ -1,6 +1,7 @@
 """A request in progress: its choices, run as jobs, and merged into one stream of deltas."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator
 from functools import partial
@@ -10,6 +11,8 @@ from kvrelay.protocol.messages import PromptReport, Update
 from kvrelay_gateway.choice import Choice, Delta
 from kvrelay_gateway.cluster import Cluster, Ticket
 from kvrelay_gateway.errors import ApiError
+
+logger = logging.getLogger(__name__)
 
 
 class Reply:
@@ -23,6 +26,7 @@ class Reply:
         ]
         self._tickets = [Ticket(choice.job, partial(self._hear, choice)) for choice in choices]
         self._news: asyncio.Queue[tuple[Choice, Update | ApiError]] = asyncio.Queue()
+        self._error: ApiError | None = None
 
     def __enter__(self) -> Self:
         self._cluster.submit(self._tickets)
@@ -30,6 +34,23 @@ class Reply:
 
     def __exit__(self, *_: object) -> None:
         self._cluster.cancel([choice.job for choice in self._choices])
+        self._record_end()
+
+    def _record_end(self) -> None:
+        is_complete = all(choice.is_finished for choice in self._choices)
+        outcome = "completed" if is_complete else "failed" if self._error else "cancelled"
+        job, tokens = self._choices[0].job, sum(choice.num_tokens for choice in self._choices)
+        self._cluster.metrics.requests.labels(outcome).inc()
+        self._cluster.metrics.output_tokens.inc(tokens)
+        logger.info(
+            "%s: %s after %.2f s, with %d tokens in and %d out%s",
+            job.request_id,
+            outcome,
+            time.monotonic() - job.arrived_at,
+            sum(len(group[0].job.prompt) for group in self._by_prompt),
+            tokens,
+            f": {self._error}" if self._error else "",
+        )
 
     def _hear(self, choice: Choice, news: Update | ApiError) -> None:
         self._news.put_nowait((choice, news))
@@ -42,6 +63,7 @@ class Reply:
             if choice.is_finished:
                 continue
             if isinstance(news, ApiError):
+                self._error = news
                 raise news
             delta = choice.take(news)
             if delta.finish_reason:

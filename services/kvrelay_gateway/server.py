@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import logging
 import os
 import signal
 import socket
@@ -10,7 +11,9 @@ from pathlib import Path
 
 from aiohttp import web
 
-from kvrelay.directory.embedded import watch_forever
+from kvrelay.directory import Directory
+from kvrelay.directory.embedded import EmbeddedDirectory
+from kvrelay.protocol.addresses import join_address
 from kvrelay_gateway.api.app import Api
 from kvrelay_gateway.api.intake import Intake
 from kvrelay_gateway.cluster import Cluster
@@ -18,33 +21,52 @@ from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.spec import GatewaySpec
 from kvrelay_gateway.text.tokenizer import ModelTokenizer
 
+logger = logging.getLogger(__name__)
+
 LISTEN_BACKLOG = 4096
 
 
-async def run_gateway(spec: GatewaySpec) -> None:
+async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> None:
     """Serves until SIGTERM, and then until the requests in hand end or run out of time."""
+    directory = directory or EmbeddedDirectory(spec.credentials, listening_fd=spec.directory_fd)
     intake = Intake(spec.name, spec.model, ModelTokenizer(Path(spec.folder)), spec.options)
     gc.freeze()  # or each full collection would walk all of transformers, and stall streams
-    cluster = Cluster(spec.options, spec.cluster, on_whole=lambda: os.write(spec.ready_fd, b"."))
+    listener = socket.socket(fileno=spec.http_fd)
+
+    def on_whole() -> None:
+        if spec.ready_fd >= 0:
+            os.write(spec.ready_fd, b".")
+        else:
+            logger.info("ready to serve %s", spec.name)
+
+    cluster = Cluster(spec.options, spec.cluster, on_whole, spec.credentials, spec.model.digest())
     api = Api(cluster, intake, spec.options.api_key)
     stopping = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+    deadline = 0.0
+
+    def on_signal() -> None:
+        nonlocal deadline
+        deadline = 0 if stopping.is_set() else time.monotonic() + spec.cluster.drain_timeout_seconds
+        stopping.set()
+
+    for signum in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(signum, on_signal)
 
     # Cancelling a handler when its client leaves is what cancels the request's jobs.
     runner = web.AppRunner(
         api.application(), handler_cancellation=True, access_log=None, shutdown_timeout=1
     )
     await runner.setup()
-    await web.SockSite(runner, socket.socket(fileno=spec.http_fd), backlog=LISTEN_BACKLOG).start()
+    await web.SockSite(runner, listener, backlog=LISTEN_BACKLOG).start()
+    logger.info("listens at http://%s", join_address(*listener.getsockname()[:2]))
     async with asyncio.TaskGroup() as group:
         background = [
-            group.create_task(watch_forever(spec.directory_fd, cluster.meet)),
+            group.create_task(directory.watch(cluster.roster)),
             group.create_task(cluster.watch_deadlines()),
         ]
         await stopping.wait()
 
         api.is_draining = True
-        deadline = time.monotonic() + spec.cluster.drain_timeout_seconds
         while api.requests_in_flight and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         cluster.fail_all(ApiError(503, "the server shut down before the reply was complete"))

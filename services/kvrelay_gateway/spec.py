@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from kvrelay.models.config import ModelConfig
 from kvrelay.options import ClusterOptions, GatewayOptions
+from kvrelay.protocol.auth import NO_SECRET, Credentials
 
 
 class GatewaySpec(Struct, frozen=True, kw_only=True, tag=True):
@@ -12,7 +13,8 @@ class GatewaySpec(Struct, frozen=True, kw_only=True, tag=True):
     model: ModelConfig
     options: GatewayOptions
     cluster: ClusterOptions
-    # The launcher owns both sockets, so a restarted gateway has the same ports.
+    credentials: Credentials = NO_SECRET
     http_fd: int
-    directory_fd: int
-    ready_fd: int  # a pipe that gets a byte just before /ready first answers 200
+    # These two are -1 without a launcher. It owns the sockets, so a restart keeps the ports.
+    directory_fd: int = -1
+    ready_fd: int = -1  # a pipe that gets a byte just before /ready first answers 200

@@ -3,7 +3,8 @@
 1. A decode worker asks for pages, and sends the tokens along. If all are cached, they go at once.
 2. Otherwise a sequence waits its turn, and is admitted with room for the whole prompt.
 3. If the asker holds more of the prefix than this worker does, as it holds a conversation's
-   earlier replies, those pages are fetched back from it instead of being computed again.
+   earlier replies, those pages are fetched back from it instead of being computed again. So are
+   any more that the gateway knows another worker to hold.
 4. The rest is computed chunk by chunk; each chunk's pages travel while the next one runs.
 
 It never samples, so the model stops at the last layer's keys and values.
@@ -15,7 +16,7 @@ from kvrelay.engine.core import Engine
 from kvrelay.engine.device import Fence
 from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.scheduler import Chunk
-from kvrelay.engine.sequence import Sequence
+from kvrelay.engine.sequence import Sequence, Source
 from kvrelay.protocol.messages import Fetch, Peer
 from kvrelay.transfer.exporter import Export
 from kvrelay.transfer.link import Link
@@ -35,6 +36,10 @@ class PrefillEngine(Engine[Sequence]):
         sequence = Sequence(prompt.root, prompt.tokens, self.runner.page_size)
         if sequence.names != fetch.names:
             return "the tokens do not match the pages' names"
+        sequence.request_id = prompt.request_id
+        sequence.sources = [Source(peer, fetch.first_page)]
+        if prompt.holder:
+            sequence.sources.append(Source(prompt.holder.endpoint, prompt.holder.pages))
         export = self._export_of[sequence] = self.exporter.accept(peer, fetch)
         export.sequence = sequence
         self.scheduler.add(sequence)
@@ -42,9 +47,8 @@ class PrefillEngine(Engine[Sequence]):
 
     def _on_admit(self, sequence: Sequence) -> None:
         # Not before: pins held by waiting fetches could leave no room to admit any of them.
-        export = self._export_of[sequence]
-        self.exporter.open(export)
-        self.importer.start(sequence, export.peer, export.fetch.first_page, compute=False)
+        self.exporter.open(self._export_of[sequence])
+        self.importer.fetch_next(sequence)
 
     def _run(self, chunks: list[Chunk[Sequence]]) -> bool:
         if chunks:

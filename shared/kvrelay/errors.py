@@ -3,3 +3,7 @@
 
 class StartupError(Exception):
     """A service cannot start. The message names the cause and, where there is one, the remedy."""
+
+
+class WorkerHungError(RuntimeError):
+    """A worker's step has stopped making progress. Only a new process can help."""

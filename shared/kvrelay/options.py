@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 Policy = Literal["lpm", "fcfs", "priority"]
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400 * 365)]
 
 
@@ -59,10 +60,14 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     ] = None
     local_prefill_tokens: Annotated[
         Annotated[int, Meta(ge=0, le=2**31 - 1)],
-        flag("a decode worker computes an uncached remainder up to this long itself"),
+        flag("a worker computes an uncached remainder up to this long, and does not fetch it"),
     ] = 128
+    host_cache_gb: Annotated[
+        Annotated[float, Meta(ge=0, le=2**20)],
+        flag("GiB of host memory in which each worker keeps pages that its pool evicts"),
+    ] = 0.0
     transfer_timeout_seconds: Annotated[
-        Seconds, flag("a hand-off that is silent for this long is computed locally instead")
+        Seconds, flag("a hand-off that is silent for this long is computed elsewhere")
     ] = 30.0
     cuda_graphs: Annotated[bool, flag("replay small steps as CUDA graphs, on Triton kernels")] = (
         True
@@ -73,13 +78,14 @@ class GatewayOptions(Struct, frozen=True, kw_only=True):
     """Gateway"""
 
     host: Annotated[str, flag("address to listen on")] = "127.0.0.1"
-    port: Annotated[
-        Annotated[int, Meta(ge=0, le=65535)], flag("port to listen on; 0 takes a free one")
-    ] = 8000
+    port: Annotated[Port, flag("port to listen on; 0 takes a free one")] = 8000
     api_key: Annotated[
         tuple[Annotated[str, Meta(pattern="^[!-~]+$")], ...],
         flag("require this bearer token; repeat it for several, each with its own cache"),
     ] = ()
+    share_cache_between_keys: Annotated[
+        bool, flag("let API keys reuse each other's pages, and so learn of each other's prompts")
+    ] = False
     served_model_name: Annotated[
         str | None, flag("the name that clients use; by default MODEL")
     ] = None
@@ -106,6 +112,10 @@ class GatewayOptions(Struct, frozen=True, kw_only=True):
     resume_timeout_seconds: Annotated[
         Seconds, flag("how long requests are held while no decode worker is ready")
     ] = 120.0
+    fetch_cost: Annotated[
+        Annotated[float, Meta(ge=0, le=1)],
+        flag("cost of fetching a token's KV, as a share of computing it; at 1 no holder is asked"),
+    ] = 0.25
 
 
 class ClusterOptions(Struct, frozen=True, kw_only=True):
@@ -119,3 +129,38 @@ class ClusterOptions(Struct, frozen=True, kw_only=True):
     drain_timeout_seconds: Annotated[
         Seconds, flag("how long requests may take to finish after Ctrl-C or SIGTERM")
     ] = 30.0
+    heartbeat_timeout_seconds: Annotated[
+        Annotated[float, Meta(ge=1, le=86_400)],
+        flag("a peer that is silent for this long is dropped, and its work goes elsewhere"),
+    ] = 10.0
+    hang_timeout_seconds: Annotated[
+        Annotated[float, Meta(ge=1, le=86_400)],
+        flag("a worker that finishes no layer of a step for this long has hung, and is ended"),
+    ] = 60.0
+
+
+class JoinOptions(Struct, frozen=True, kw_only=True):
+    """Joining a cluster"""
+
+    redis_url: Annotated[
+        str | None, flag("the cluster's directory, as in redis://127.0.0.1:6379/0; required")
+    ] = None
+    cluster_secret_file: Annotated[
+        str | None, flag("holds the secret that every service must know; required off loopback")
+    ] = None
+    cluster_encryption: Annotated[
+        bool, flag("encrypt prompts, tokens and KV between services with CURVE")
+    ] = False
+
+
+class ListenOptions(Struct, frozen=True, kw_only=True):
+    """Where a worker listens"""
+
+    host: Annotated[
+        str | None, flag("address to listen on; by default loopback if Redis is on loopback")
+    ] = None
+    port: Annotated[Port, flag("HTTP port of /health, /ready and /metrics; 0 takes a free one")] = 0
+    peer_port: Annotated[Port, flag("ZeroMQ port, for other services; 0 takes a free one")] = 0
+    advertise_host: Annotated[
+        str | None, flag("address for others to dial; by default the one that reaches Redis")
+    ] = None

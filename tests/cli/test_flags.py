@@ -7,7 +7,7 @@ import pytest
 from kvrelay.errors import StartupError
 from kvrelay.options import EngineOptions, GatewayOptions
 from kvrelay_cli.flags import read_options
-from kvrelay_cli.main import make_parser
+from kvrelay_cli.main import SERVICES, make_parser
 
 
 def read(flags="", kind=GatewayOptions, **variables):
@@ -50,7 +50,7 @@ def test_switches(flags, variables, is_on):
         ("--port 70000", {}, "--port '70000'"),
         ("--max-overtake-seconds nan", {}, "--max-overtake-seconds"),
         ("--scheduling-policy best", {}, r"lpm\|fcfs\|priority"),
-        ("", {"PORT": "tcp://service:8000"}, "KVRELAY_PORT 'tcp://"),
+        ("", {"PORT": "tcp://service:8000"}, "KVRELAY_PORT 'tcp://.*enableServiceLinks"),
         ("", {"ENABLE_PREFIX_CACHING": "maybe"}, "KVRELAY_ENABLE_PREFIX_CACHING"),
         ("", {"API_KEY": "a,,b"}, "KVRELAY_API_KEY"),
     ],
@@ -67,7 +67,8 @@ def test_numbers_are_checked_against_their_limits():
 
 
 def test_the_manual_lists_exactly_the_flags_of_help(pytestconfig):
-    help = subprocess.check_output([sys.executable, "-m", "kvrelay_cli", "serve", "-h"], text=True)
+    commands = [[sys.executable, "-m", "kvrelay_cli", name, "-h"] for name in SERVICES]
+    help = "".join(subprocess.check_output(command, text=True) for command in commands)
     manual = (pytestconfig.rootpath / "docs/configuration.md").read_text()
     flags = re.compile(r"--[a-z][a-z-]+[a-z]\b(?!-)")
     assert set(flags.findall(manual)) == set(flags.findall(help))

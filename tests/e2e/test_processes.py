@@ -36,6 +36,7 @@ def wait_until_whole(server, without_pid=None):
 @pytest.fixture(scope="module")
 def server(llama):
     flags = "--api-key one --api-key two --transfer-timeout-seconds 1 --max-step-tokens 16"
+    flags += " --hang-timeout-seconds 5"
     with Server(llama.folder, *flags.split(), key="one") as server:
         yield server
 
@@ -93,6 +94,14 @@ def test_a_request_survives_its_prefill_worker(server, llama, signum):
     wait_until_whole(server, without_pid=prefill.pid if signum == signal.SIGKILL else None)
     server.wait_until_idle()
     assert server.complete(prompt(300, signum), 1)["stats"]["transferred_tokens"] == 288
+
+
+def test_a_frozen_worker_is_replaced(server):
+    frozen = server.children()["prefill-0"]
+    frozen.send_signal(signal.SIGSTOP)
+    wait_for(lambda: not is_running(frozen), "the launcher to end it")
+    assert "prefill-0 has been frozen for 5 s" in server.log
+    wait_until_whole(server, without_pid=frozen.pid)
 
 
 def test_a_restarted_gateway_finds_the_workers_and_their_caches(server):

@@ -16,6 +16,7 @@ from pathlib import Path
 import aiohttp
 import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 KVRELAY = (sys.executable, "-m", "kvrelay_cli")
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
@@ -35,47 +36,11 @@ def is_running(process):
     return False
 
 
-class Server:
-    def __init__(self, model, *flags, command=KVRELAY, device="cpu", env=None, key=None, cwd=None):
-        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
-        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self.process = subprocess.Popen(
-            [*command, "serve", model, "--port", "0", "--device", device, *map(str, flags)],
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            env=os.environ | (env or {}),
-            cwd=cwd,
-        )
+class Client:
+    """Of the gateway at `url`."""
 
-    def __enter__(self):
-        def url():
-            assert self.process.poll() is None, self.log
-            return re.search(r"Serving .* at (\S+)", self.log)
-
-        try:
-            self.url = wait_for(url, "the server", timeout=400)[1]
-        except BaseException:
-            self.process.kill()
-            raise
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
-        return self
-
-    def __exit__(self, *_):
-        self.process.terminate()
-        try:
-            self.process.wait(60)
-        finally:
-            self.process.kill()
-        assert "Traceback" not in self.log, self.log
-
-    @property
-    def log(self):
-        return Path(self._log.name).read_text()
-
-    def children(self):
-        """By name, as in "gateway" and "decode-0"."""
-        children = filter(is_running, psutil.Process(self.process.pid).children())
-        return {child.cmdline()[-1]: child for child in children}
+    url: str
+    headers: dict
 
     def call(self, path, body=None, headers=None):
         """Returns the status and the JSON. A body of bytes is sent as it is."""
@@ -136,6 +101,9 @@ class Server:
     def workers(self, role=None):
         return [each for each in self.ok("/v1/cluster")["workers"] if role in (None, each["role"])]
 
+    def metrics(self):
+        return read_metrics(f"{self.url}/metrics", self.headers)
+
     def wait_until_idle(self):
         def is_idle():
             cluster = self.ok("/v1/cluster")
@@ -147,6 +115,60 @@ class Server:
 
         time.sleep(0.5)  # the view may be this old
         wait_for(is_idle, "no pinned pages", timeout=30)
+
+
+class Server(Client):
+    def __init__(self, model, *flags, command=KVRELAY, device="cpu", env=None, key=None, cwd=None):
+        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.process = subprocess.Popen(
+            [*command, "serve", model, "--port", "0", "--device", device, *map(str, flags)],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}),
+            cwd=cwd,
+        )
+
+    def __enter__(self):
+        def url():
+            assert self.process.poll() is None, self.log
+            return re.search(r"Serving .* at (\S+)", self.log)
+
+        try:
+            self.url = wait_for(url, "the server", timeout=400)[1]
+        except BaseException:
+            self.process.kill()
+            raise
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        try:
+            self.process.wait(60)
+        finally:
+            self.process.kill()
+        assert "Traceback" not in self.log, self.log
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def children(self):
+        """By name, as in "gateway" and "decode-0"."""
+        children = filter(is_running, psutil.Process(self.process.pid).children())
+        return {child.cmdline()[-1]: child for child in children}
+
+
+def read_metrics(url, headers=None):
+    """By name, or by (name, *labels' values)."""
+    with urllib.request.urlopen(urllib.request.Request(url, headers=headers or {})) as response:
+        families = text_string_to_metric_families(response.read().decode())
+    return {
+        (name, *labels.values()) if labels else name: value
+        for family in families
+        for name, labels, value, *_ in family.samples
+    }
 
 
 def tokens_of(reply, choice=0):

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from kvrelay.metrics import metrics_response
 from kvrelay_gateway.api.intake import Caller, Intake, Order
 from kvrelay_gateway.api.responses import json_response, send_stream, send_whole
 from kvrelay_gateway.api.schema import MAX_BODY_BYTES
@@ -50,6 +51,7 @@ class Api:
                 web.get("/v1/models", self._models),
                 web.get("/v1/models/{name:.+}", self._model),
                 web.get("/v1/cluster", self._cluster_view),
+                web.get("/metrics", self._metrics),
                 web.get("/health", self._health),
                 web.get("/ready", self._ready),
             ]
@@ -154,10 +156,15 @@ class Api:
                 "state": worker.status.state,
                 "running": worker.status.running,
                 "pages": worker.status.pages,
+                "endpoint": worker.info.endpoint,
+                "metrics_url": worker.info.metrics_url,
             }
             for worker in sorted(dispatcher.workers.values(), key=lambda each: each.info.id)
         ]
         return json_response({"waiting": dispatcher.num_waiting, "workers": workers})
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        return metrics_response(self._cluster.metrics.registry)
 
     async def _health(self, request: web.Request) -> web.Response:
         return json_response({"status": "ok"})
@@ -166,7 +173,7 @@ class Api:
         if self.is_draining:
             raise ApiError(503, "the server is shutting down")
         if not self._cluster.is_ready:
-            raise ApiError(503, "workers are starting")
+            raise ApiError(503, "waiting for workers")
         return json_response({"status": "ready"})
 
 

@@ -42,6 +42,11 @@ class Order:
     include_usage: bool
     with_logprobs: bool
     with_token_ids: bool
+    id: str = ""
+
+
+def new_request_id(*, is_chat: bool) -> str:
+    return ("chatcmpl-" if is_chat else "cmpl-") + secrets.token_hex(12)
 
 
 class Intake:
@@ -96,9 +101,11 @@ class Intake:
             prompts = self._prompts.completion(body)
         _check_total_size(body, prompts)
 
+        id = new_request_id(is_chat=isinstance(body, ChatBody))
         choices: list[Choice] = []
         for prompt in prompts:
             for job in self._jobs(body, caller, prompt, samplings):
+                job.request_id = id
                 choice = Choice(len(choices), job, self.tokenizer.vocabulary, rules, prompt.echo)
                 choices.append(choice)
         return Order(
@@ -109,6 +116,7 @@ class Intake:
             include_usage=bool(body.stream_options and body.stream_options.include_usage),
             with_logprobs=samplings[0].top_logprobs is not None,
             with_token_ids=body.return_token_ids,
+            id=id,
         )
 
     def _jobs(
@@ -120,7 +128,7 @@ class Intake:
     ) -> Iterator[Job]:
         limit, what = min(
             (self.config.context_length, "the context"),
-            (caller.served.pool_tokens, "the KV pool (--max-total-tokens)"),
+            (caller.served.pool_tokens, "a worker's KV pool (--max-total-tokens) or context"),
         )
         room, wanted = limit - len(prompt.tokens), samplings[0].max_tokens
         if room < min(wanted, 1):
@@ -130,7 +138,8 @@ class Intake:
         fingerprint = caller.served.fingerprint
         # With caching off, a random root shares nothing, and all else works as ever.
         unshared = None if self._options.enable_prefix_caching else secrets.token_bytes(16)
-        root = root_name(fingerprint, caller.api_key, body.cache_salt, unshared)
+        tenant = None if self._options.share_cache_between_keys else caller.api_key
+        root = root_name(fingerprint, tenant, body.cache_salt, unshared)
         tokens = token_array(prompt.tokens)
         names = page_names(root, tokens, fingerprint.page_size)
         for sampling in samplings:

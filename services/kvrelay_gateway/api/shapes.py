@@ -1,10 +1,9 @@
 """OpenAI's reply objects."""
 
-import secrets
 import time
 from typing import Any
 
-from kvrelay_gateway.api.intake import Order
+from kvrelay_gateway.api.intake import Order, new_request_id
 from kvrelay_gateway.choice import Delta, ScoredToken
 from kvrelay_gateway.text.vocabulary import Vocabulary
 
@@ -17,7 +16,7 @@ class Shaper:
     def __init__(self, order: Order, model: str, vocabulary: Vocabulary) -> None:
         self._order, self._vocabulary = order, vocabulary
         chat_kind = "chat.completion.chunk" if order.stream else "chat.completion"
-        self.id = ("chatcmpl-" if order.is_chat else "cmpl-") + secrets.token_hex(12)
+        self.id = order.id or new_request_id(is_chat=order.is_chat)
         self._head = {
             "id": self.id,
             "object": chat_kind if order.is_chat else "text_completion",

@@ -5,6 +5,7 @@ So jobs that share its cold prefix rise to the front and follow it to the same w
 wait for its pages instead of computing them again.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -12,22 +13,31 @@ from kvrelay.options import Policy
 from kvrelay.protocol.messages import CacheChanges, Role
 from kvrelay_gateway.scheduling.job import Job
 from kvrelay_gateway.scheduling.queue import WaitingQueue
-from kvrelay_gateway.scheduling.routing import Route, choose_route
+from kvrelay_gateway.scheduling.routing import FETCH_COST, Route, choose_route, has_room
 from kvrelay_gateway.scheduling.workers import WorkerView, discount
 
 
 class Dispatcher:
-    def __init__(self, policy: Policy, max_overtake_seconds: float) -> None:
+    def __init__(
+        self, policy: Policy, max_overtake_seconds: float, fetch_cost: float = FETCH_COST
+    ) -> None:
         self.workers: dict[str, WorkerView] = {}  # by endpoint
         self.routes: dict[Job, Route] = {}
         self._held: Counter[bytes] = Counter()  # over every worker's cache and bookings
         self._queue = WaitingQueue(policy, max_overtake_seconds, self._held)
         self._orphans: dict[Job, None] = {}  # admitted once already, so they go first
         self._in_prompt: set[Job] = set()
+        self._private_pages: dict[Job, int] = {}  # as booked
+        self._fetch_cost = fetch_cost
+        self._choices = itertools.count(1)
 
     @property
     def num_waiting(self) -> int:
         return len(self._queue) + len(self._orphans)
+
+    @property
+    def has_orphans(self) -> bool:
+        return bool(self._orphans)
 
     def ready(self, role: Role) -> list[WorkerView]:
         return [each for each in self.workers.values() if each.info.role == role and each.is_ready]
@@ -35,17 +45,37 @@ class Dispatcher:
     def submit(self, job: Job) -> None:
         self._queue.add(job)
 
+    def next_job(self, now: float) -> Job | None:
+        """A suspect that must wait for another suspect holds up nobody."""
+        if self._orphans:
+            takes_suspect = any(not each.suspect for each in self.ready("decode"))
+            for job in self._orphans:
+                if takes_suspect or not job.is_suspect:
+                    return job
+        return self._queue.first(now)
+
+    def route(
+        self, job: Job, decodes: list[WorkerView], prefills: list[WorkerView]
+    ) -> Route | None:
+        return choose_route(job, decodes, prefills, self._fetch_cost)
+
     def dispatch(self, now: float) -> Iterator[tuple[Job, Route]]:
         """Releases jobs in order. One that has no room yet is never passed by a smaller one."""
+        if not self.num_waiting:
+            return
         decodes, prefills = self.ready("decode"), self.ready("prefill")
-        while job := next(iter(self._orphans), None) or self._queue.first(now):
-            if not (route := choose_route(job, decodes, prefills)):
+        while job := self.next_job(now):
+            if not (route := self.route(job, decodes, prefills)):
                 return
             self.remove(job)
             self.routes[job] = route
             self._in_prompt.add(job)
             self._book(route.decode, job, job.names)
             route.decode.backlog_tokens += route.decode_tokens
+            route.decode.stream_pages += len(job.names)
+            self._book_private(job, job.private_pages)
+            if job.is_suspect:
+                route.decode.suspect = job
             if route.prefill and route.is_handed_off:
                 self._book(route.prefill, job, job.names[: job.num_reusable])
                 route.prefill.backlog_tokens += route.prefill_tokens
@@ -61,6 +91,27 @@ class Dispatcher:
             self._unbook(route.prefill, job, job.names[: job.num_reusable])
             route.prefill.backlog_tokens -= route.prefill_tokens
 
+    def on_output(self, job: Job, tokens: list[int]) -> None:
+        job.output += tokens
+        self._book_private(job, job.private_pages)
+
+    def clear_suspect(self, job: Job) -> None:
+        job.is_suspect = False
+        if (decode := self.routes[job].decode).suspect is job:
+            decode.suspect = None
+
+    def queued_prompt_tokens(self, now: float) -> int:
+        """Prompt tokens that wait to be computed, on workers or here.
+
+        The queue counts only while decode has room, since otherwise more prefill would not help.
+        """
+        owed = sum(each.backlog_tokens for each in self.workers.values())
+        job = self.next_job(now)
+        if not job or not any(has_room(each, job) for each in self.ready("decode")):
+            return owed
+        prompts = {id(each.names): each for each in (*self._orphans, *self._queue)}  # one of n
+        return owed + sum(each.tokens_after(each.pages_in(self._held)) for each in prompts.values())
+
     def remove(self, job: Job) -> None:
         """Forgets a job, whether it waits or runs."""
         if job in self._queue:
@@ -69,11 +120,21 @@ class Dispatcher:
             del self._orphans[job]
         else:
             self.on_prompt_done(job)
-            self._unbook(self.routes.pop(job).decode, job, job.names)
+            self._book_private(job, 0)
+            del self._private_pages[job]
+            decode = self.routes.pop(job).decode
+            decode.stream_pages -= len(job.names)
+            if decode.suspect is job:
+                decode.suspect = None
+            self._unbook(decode, job, job.names)
 
     def on_cache_changes(self, worker: WorkerView, changes: CacheChanges) -> None:
-        evicted = worker.cached.intersection(changes.evicted)
-        stored = set(changes.stored) - worker.cached
+        stored = set(changes.stored)
+        if changes.is_listing:
+            evicted = worker.cached - stored
+        else:
+            evicted = worker.cached.intersection(changes.evicted)
+        stored = stored - worker.cached
         worker.cached -= evicted
         worker.cached |= stored
         discount(self._held, evicted)
@@ -92,9 +153,16 @@ class Dispatcher:
 
     def _book(self, worker: WorkerView, job: Job, names: Sequence[bytes]) -> None:
         worker.jobs.add(job)
+        worker.last_chosen = next(self._choices)
         worker.booked.update(names)
         self._held.update(names)
         self._queue.on_pages_held(names)
+
+    def _book_private(self, job: Job, pages: int) -> None:
+        decode, more = self.routes[job].decode, pages - self._private_pages.get(job, 0)
+        self._private_pages[job] = pages
+        decode.private_pages += more
+        decode.stream_pages += more
 
     def _unbook(self, worker: WorkerView, job: Job, names: Sequence[bytes]) -> None:
         worker.jobs.remove(job)

@@ -26,10 +26,16 @@ class Job:
     arrived_at: float = 0.0
     output: list[int] = field(default_factory=list)
     id: int = field(default_factory=lambda: next(_ids))
+    request_id: str = ""
+    is_suspect: bool = False  # of killing its workers
 
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.output)
+
+    @property
+    def max_length(self) -> int:
+        return len(self.prompt) + self.sampling.max_tokens
 
     @property
     def num_reusable(self) -> int:
@@ -39,15 +45,25 @@ class Job:
     @property
     def private_pages(self) -> int:
         """Pages beyond `names` that it has now, or soon will."""
-        soon = min(self.length + LOOKAHEAD_TOKENS, len(self.prompt) + self.sampling.max_tokens)
+        soon = min(self.length + LOOKAHEAD_TOKENS, self.max_length)
         return -(-soon // self.page_size) - len(self.names)
 
     def pages_in(self, held: Container[bytes]) -> int:
         """How many pages it would be spared by a cache that holds these names."""
         return min(count_held(self.names, held), self.num_reusable)
 
+    def tokens_after(self, pages: int) -> int:
+        return self.length - pages * self.page_size
+
     def message(self, prefill: str | None) -> Generate:
         tokens = self.prompt.tolist() + self.output
         return Generate(
-            self.id, self.root, tokens, len(self.prompt), self.sampling, prefill, self.score_from
+            self.id,
+            self.root,
+            tokens,
+            len(self.prompt),
+            self.sampling,
+            prefill,
+            self.score_from,
+            request_id=self.request_id,
         )

@@ -7,7 +7,7 @@ name. Evictions only worsen ranks, and are noticed when a job reaches the front.
 import heapq
 import itertools
 from collections import OrderedDict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from kvrelay.options import Policy
@@ -39,6 +39,9 @@ class WaitingQueue:
     def __contains__(self, job: Job) -> bool:
         return job in self._ranks
 
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self._ranks)
+
     def add(self, job: Job) -> None:
         self._rank(job, next(self._arrivals))
 
@@ -48,7 +51,7 @@ class WaitingQueue:
 
     def on_pages_held(self, names: Iterable[bytes]) -> None:
         """Call it once names have been added to `held`."""
-        for name in names:
+        for name in list(filter(self._watchers.__contains__, names)) if self._watchers else ():
             for job in self._watchers.pop(name, ()):
                 self._rank(job, self._ranks[job].arrival)
         self._drop_outdated_ranks()

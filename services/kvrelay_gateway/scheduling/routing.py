@@ -2,19 +2,38 @@
 
 A job leaves the gateway only when it can start soon. Released early, it would wait in a worker's
 first-come queue, and the gateway's order would mean nothing.
+
+Every cost is in prompt tokens computed. A worker's cost is its load, plus what it would have to
+fetch and compute. So a prefix stays where it is cached until the load there outweighs a fetch, and
+then spreads.
 """
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from kvrelay.options import GatewayOptions
+from kvrelay.protocol.messages import Generate, Holder
 from kvrelay.radix.names import count_held
 from kvrelay_gateway.scheduling.job import Job
 from kvrelay_gateway.scheduling.workers import WorkerView
 
 # Steps' worth of prompt tokens that a worker may owe: enough that it never runs dry.
 MAX_BACKLOG_STEPS = 4
-# What sharing a decode worker with one more stream costs, in tokens of prompt.
+# What sharing a decode worker with one more stream costs, and with each token of its context.
 TOKENS_PER_STREAM = 32
+CONTEXT_COST = 0.125
+# Waiting behind a token delays one job; computing it a second time delays all that follow.
+BACKLOG_COST = 0.5
+# Of evicting a token. It only has to steer cold prompts to pools that are not full yet.
+EVICTION_COST = 0.05
+FETCH_COST = GatewayOptions().fetch_cost
+
+
+class Holding(NamedTuple):
+    worker: WorkerView
+    pages: int
 
 
 class Route(NamedTuple):
@@ -24,43 +43,144 @@ class Route(NamedTuple):
     prefill: WorkerView | None = None
     prefill_tokens: int = 0
     is_handed_off: bool = False
+    holding: Holding | None = None  # to be fetched: by prefill in a hand-off, and else by decode
+    spare_prefill: WorkerView | None = None
+
+    def message(self, job: Job) -> Generate:
+        holder = (
+            Holder(self.holding.worker.info.endpoint, self.holding.pages) if self.holding else None
+        )
+        return replace(
+            job.message(self.prefill.info.endpoint if self.prefill else None),
+            holder=None if self.is_handed_off else holder,
+            prefill_holder=holder if self.is_handed_off else None,
+            spare_prefill=self.spare_prefill.info.endpoint if self.spare_prefill else None,
+        )
 
 
 def choose_route(
-    job: Job, decodes: Sequence[WorkerView], prefills: Sequence[WorkerView]
+    job: Job,
+    decodes: Sequence[WorkerView],
+    prefills: Sequence[WorkerView],
+    fetch_cost: float = FETCH_COST,
 ) -> Route | None:
-    def missing_tokens(worker: WorkerView) -> int:
-        return job.length - job.pages_in(worker) * job.page_size
-
-    def cost(worker: WorkerView) -> int:
-        streams = len(worker.jobs) if worker.info.role == "decode" else 0
-        return missing_tokens(worker) + worker.backlog_tokens + streams * TOKENS_PER_STREAM
-
-    decode = min((each for each in decodes if _has_room(each, job)), key=cost, default=None)
-    if decode is None:
+    if not (candidates := _by_load(job, [each for each in decodes if has_room(each, job)])):
         return None
-    large_enough = (each for each in prefills if each.capacity.pages >= job.num_reusable)
-    prefill = min(large_enough, key=cost, default=None)
+    holding = None
+    if fetch_cost < 1:
+        holding = _best_holding(job, [*prefills, *decodes], at_least=candidates[0][1])
+    # A job that may be what kills workers is kept away from the prefill workers.
+    able = [] if job.is_suspect else [each for each in prefills if _can_prefill(each, job)]
+    fetchable = job.num_reusable if able else holding.pages if holding else 0
+    decode = _cheapest(job, candidates, fetchable, fetch_cost)
 
-    missing = missing_tokens(decode)
-    tail = job.length - job.num_reusable * job.page_size
-    if prefill and missing > max(tail, decode.capacity.local_prefill_tokens):
-        to_compute = min(missing, missing_tokens(prefill)) - tail
-        if to_compute and _is_behind(prefill):
-            return None
-        route = Route(decode, tail, prefill, to_compute, is_handed_off=True)
+    held = job.pages_in(decode)
+    if able:
+        route = _route_with_prefill(job, decode, _by_load(job, able), holding, fetch_cost)
     else:
-        route = Route(decode, missing, prefill)
-    return None if _is_behind(decode) and route.decode_tokens > job.page_size else route
+        holding = _if_worth_fetching(job, holding, decode, held)
+        route = Route(decode, job.tokens_after(holding.pages if holding else held), holding=holding)
+    if route and route.decode_tokens > job.page_size and _all_behind(candidates):
+        return None
+    return route
 
 
-def _is_behind(worker: WorkerView) -> bool:
-    return worker.backlog_tokens >= MAX_BACKLOG_STEPS * worker.capacity.step_tokens
-
-
-def _has_room(worker: WorkerView, job: Job) -> bool:
-    if len(worker.jobs) >= worker.capacity.sequences:
+def has_room(worker: WorkerView, job: Job) -> bool:
+    if job.max_length > worker.max_length(job.page_size) or (job.is_suspect and worker.suspect):
         return False
-    in_use = len(worker.booked) + sum(each.private_pages for each in worker.jobs)
-    needed = len(job.names) - count_held(job.names, worker.booked) + job.private_pages
-    return in_use + needed <= worker.capacity.pages
+    if not worker.jobs:
+        return True
+    capacity, others = worker.capacity, worker.status.others
+    if len(worker.jobs) >= worker.allowance(capacity.sequences, others.sequences):
+        return False
+    free = (
+        worker.allowance(capacity.pages, others.pages) - len(worker.booked) - worker.private_pages
+    )
+    needed = len(job.names) + job.private_pages
+    return needed <= free or needed - count_held(job.names, worker.booked) <= free
+
+
+_Ranked = list[tuple[float, WorkerView]]
+
+
+def _route_with_prefill(
+    job: Job, decode: WorkerView, prefills: _Ranked, holding: Holding | None, fetch_cost: float
+) -> Route | None:
+    held = job.pages_in(decode)
+    prefill = _cheapest(job, prefills, max(held, holding.pages if holding else 0), fetch_cost)
+    spare = next((each for _, each in prefills if each is not prefill), None)
+    tail = job.tokens_after(job.num_reusable)
+    local = max(tail, decode.capacity.local_prefill_tokens)
+    if job.tokens_after(held) <= local:
+        return Route(decode, job.tokens_after(held), prefill, spare_prefill=spare)
+
+    at_prefill = max(held, job.pages_in(prefill))  # it fetches from the decode worker too
+    if holding and holding.pages > at_prefill and job.tokens_after(holding.pages) <= local:
+        return Route(decode, job.tokens_after(holding.pages), prefill, 0, False, holding, spare)
+
+    holding = _if_worth_fetching(job, holding, prefill, at_prefill)
+    to_compute = job.tokens_after(holding.pages if holding else at_prefill) - tail
+    if to_compute and _all_behind(prefills):
+        return None
+    return Route(decode, tail, prefill, to_compute, True, holding, spare)
+
+
+def _by_load(job: Job, workers: Sequence[WorkerView]) -> _Ranked:
+    """Least loaded first. Equals take turns, so that every pool gets used."""
+
+    def load(worker: WorkerView) -> float:
+        others, capacity = worker.status.others, worker.capacity
+        free_pages = capacity.pages + capacity.host_pages - len(worker.cached)
+        cost = BACKLOG_COST * (worker.backlog_tokens + others.backlog_tokens)
+        cost += EVICTION_COST * job.page_size * max(0, len(job.names) - free_pages)
+        if worker.info.role == "decode":
+            cost += TOKENS_PER_STREAM * (len(worker.jobs) + others.sequences)
+            cost += CONTEXT_COST * job.page_size * (worker.stream_pages + others.stream_pages)
+        return cost
+
+    ranked = [(load(worker), worker) for worker in workers]
+    return sorted(ranked, key=lambda entry: (entry[0], entry[1].last_chosen))
+
+
+def _cheapest(job: Job, ranked: _Ranked, fetchable_pages: int, fetch_cost: float) -> WorkerView:
+    def cost(entry: tuple[float, WorkerView]) -> float:
+        load, worker = entry
+        missing = job.tokens_after(job.pages_in(worker))
+        if missing <= worker.capacity.local_prefill_tokens:
+            return load + missing
+        to_compute = min(missing, job.tokens_after(fetchable_pages))
+        return load + to_compute + fetch_cost * (missing - to_compute)
+
+    # Only a worker that holds more than the least loaded one can beat it: one lookup tells.
+    if (least := job.pages_in(ranked[0][1])) == job.num_reusable:
+        return ranked[0][1]
+    rivals = [entry for entry in ranked if job.names[least] in entry[1]]
+    return min([ranked[0], *rivals], key=cost)[1]
+
+
+def _best_holding(job: Job, workers: Sequence[WorkerView], at_least: WorkerView) -> Holding | None:
+    """The longest prefix that is really cached. Pages that are only booked cannot be fetched."""
+    if (least := job.pages_in(at_least.cached)) == job.num_reusable:
+        return None
+    name = job.names[least]
+    holdings = [Holding(each, job.pages_in(each.cached)) for each in workers if name in each.cached]
+    return max(holdings, key=lambda each: (each.pages, -len(each.worker.jobs)), default=None)
+
+
+def _if_worth_fetching(
+    job: Job, holding: Holding | None, fetcher: WorkerView, held: int
+) -> Holding | None:
+    gain = (holding.pages - held) * job.page_size if holding else 0
+    return holding if gain > fetcher.capacity.local_prefill_tokens else None
+
+
+def _can_prefill(worker: WorkerView, job: Job) -> bool:
+    return (job.length - 1) // job.page_size * job.page_size <= worker.max_length(job.page_size)
+
+
+def _all_behind(ranked: _Ranked) -> bool:
+    def is_behind(worker: WorkerView) -> bool:
+        limit = MAX_BACKLOG_STEPS * worker.capacity.step_tokens
+        return worker.backlog_tokens >= worker.allowance(limit, worker.status.others.backlog_tokens)
+
+    return all(is_behind(worker) for _, worker in ranked)

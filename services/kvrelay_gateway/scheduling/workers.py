@@ -4,17 +4,15 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from kvrelay.protocol.messages import Announce, Capacity, Status
+from kvrelay.protocol.messages import Announce, Capacity, Load, Status
 from kvrelay_gateway.scheduling.job import Job
 
 
 def discount(counts: Counter[bytes], names: Iterable[bytes]) -> None:
     """Counts each name once less. A name at zero is removed, so that `in` stays meaningful."""
     for name in names:
-        if counts[name] == 1:
-            counts.pop(name)
-        else:
-            counts[name] -= 1
+        if (count := counts.pop(name)) > 1:
+            counts[name] = count - 1
 
 
 @dataclass(eq=False)
@@ -25,6 +23,11 @@ class WorkerView:
     booked: Counter[bytes] = field(default_factory=Counter)  # pages that it has, or soon will
     jobs: set[Job] = field(default_factory=set)
     backlog_tokens: int = 0  # prompt tokens that it has been given and has not computed yet
+    private_pages: int = 0  # of its jobs, beyond `booked`
+    stream_pages: int = 0  # all of each of its jobs' pages, shared or not
+    suspect: Job | None = None
+    last_chosen: int = 0
+    cache_version: int = 0
 
     def __contains__(self, name: object) -> bool:
         return name in self.cached or name in self.booked
@@ -37,3 +40,19 @@ class WorkerView:
     def capacity(self) -> Capacity:
         assert self.status.capacity is not None, "a worker that has been ready has one"
         return self.status.capacity
+
+    @property
+    def load(self) -> Load:
+        """This gateway's part of it. Other gateways' is `status.others`."""
+        pages = len(self.booked) + self.private_pages
+        return Load(len(self.jobs), pages, self.stream_pages, self.backlog_tokens)
+
+    def max_length(self, page_size: int) -> int:
+        return min(self.capacity.context_length, self.capacity.pages * page_size)
+
+    def allowance(self, whole: int, booked_by_others: int) -> float:
+        """How much of `whole` this gateway may book: what is left, and at least an even share.
+
+        Without that floor, a gateway that keeps a worker full would starve the others.
+        """
+        return max(whole - booked_by_others, whole / (self.status.busy_others + 1))

@@ -5,14 +5,16 @@ It is driven from outside, by `handle` and `step`, and has no thread, socket or 
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Generic
 
 from torch import Tensor
 
+from kvrelay.engine.host_memory import HostMemory
 from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.scheduler import Chunk, S, Scheduler
 from kvrelay.protocol.messages import (
+    Busy,
     CacheChanges,
     Computing,
     EndFetch,
@@ -26,8 +28,8 @@ from kvrelay.protocol.messages import (
     PeerGone,
     Status,
 )
-from kvrelay.radix.cache import RadixCache
-from kvrelay.transfer.exporter import Export, Exporter
+from kvrelay.radix.spilling import SpillingCache
+from kvrelay.transfer.exporter import NO_PAGES, Export, Exporter
 from kvrelay.transfer.importer import Importer
 from kvrelay.transfer.link import Link
 from kvrelay_kernels.batch import Span
@@ -39,16 +41,20 @@ class Engine(ABC, Generic[S]):
     def __init__(self, runner: ModelRunner, link: Link, transfer_timeout: float) -> None:
         self.runner = runner
         self.link = link
-        self.cache = RadixCache(runner.capacity.pages)
+        self._host_memory = HostMemory(runner)
+        capacity = runner.capacity
+        self.cache = SpillingCache(capacity.pages, capacity.host_pages, self._host_memory)
         self.scheduler: Scheduler[S] = Scheduler(
             self.cache,
-            step_tokens=runner.capacity.step_tokens,
-            max_running=runner.capacity.sequences,
+            step_tokens=capacity.step_tokens,
+            max_running=capacity.sequences,
             on_admit=self._on_admit,
             on_preempt=lambda sequence: self.importer.cancel(sequence),
         )
         self.importer: Importer[S] = Importer(runner, self.scheduler, link, transfer_timeout)
-        self.exporter = Exporter(runner, self.cache, link, transfer_timeout, self._on_export_end)
+        self.exporter = Exporter(
+            runner, self.cache, link, transfer_timeout, self._on_export_end, self._read_spilled
+        )
         self._gateways: set[Peer] = set()
 
     @property
@@ -65,7 +71,7 @@ class Engine(ABC, Generic[S]):
         match message:
             case Hello():
                 self._gateways.add(peer)
-                self.link.send(peer, CacheChanges(list(self.cache.cached_pages()), []))
+                self.link.send(peer, CacheChanges(self.cache.cached_names(), []))
             case Fetch():
                 if reason := self._serve_fetch(peer, message):
                     self.link.send(peer, FetchFailed(message.id, reason))
@@ -77,6 +83,9 @@ class Engine(ABC, Generic[S]):
                 self.importer.on_pages(peer, message, data)
             case Computing():
                 self.importer.on_computing(peer, message)
+            case Busy():
+                self.exporter.on_busy(peer)
+                self.importer.on_busy(peer)
             case FetchFailed():
                 self.importer.on_failed(peer, message)
             case PeerGone():
@@ -88,8 +97,11 @@ class Engine(ABC, Generic[S]):
                     "dropped a %s, which this role does not take", type(message).__name__
                 )
 
-    def step(self, now: float) -> bool:
-        """Returns whether to step again at once; if not, only a message or time can bring work."""
+    def step(self, now: float, clock: Callable[[], float] | None = None) -> bool:
+        """Returns whether to step again at once; if not, only a message or time can bring work.
+
+        With `clock`, the step's own length is not held against receivers of the pages that it made.
+        """
         # Deadlines can end sequences, so they come before the plan.
         self.importer.expire(now)
         self.exporter.expire(now)
@@ -97,7 +109,7 @@ class Engine(ABC, Generic[S]):
         available = self.cache.num_available
         self.exporter.pump(now)  # pages that were cached already go out ahead of the step
         ran = self._run(chunks)
-        self.exporter.pump(now)
+        self.exporter.pump(clock() if clock else now)
         self._report_cache_changes()
         return ran or self.cache.num_available > available
 
@@ -111,7 +123,7 @@ class Engine(ABC, Generic[S]):
 
     def _compute(self, peer: Peer, fetch: Fetch) -> str | None:
         """Takes on a fetch of pages that are not all cached, or says why not."""
-        return "it no longer has the pages"
+        return NO_PAGES
 
     def _on_export_end(self, export: Export) -> None:
         """Called however a fetch from this worker ends."""
@@ -143,10 +155,17 @@ class Engine(ABC, Generic[S]):
             return f"it runs another model: {differences}"
         if fetch.first_page >= len(fetch.names):
             return "no page was asked for"
-        if self.cache.match(fetch.names) < len(fetch.names):
+        held = self.cache.match(fetch.names)
+        if fetch.compute and held < len(fetch.names):
             return self._compute(peer, fetch)
+        if held <= fetch.first_page and not self.cache.slots(fetch.names[fetch.first_page :]):
+            return NO_PAGES
         self.exporter.open(self.exporter.accept(peer, fetch))
         return None
+
+    def _read_spilled(self, names: list[bytes]) -> Tensor | None:
+        slots = self.cache.slots(names)
+        return self._host_memory.read(slots) if slots else None
 
     def _report_cache_changes(self) -> None:
         if changes := self.cache.take_changes():

@@ -1,5 +1,7 @@
 """How large a worker's KV pool can be."""
 
+import os
+
 from msgspec import Struct
 
 from kvrelay.errors import StartupError
@@ -28,6 +30,15 @@ class GpuShare(Struct, frozen=True):
 
 def cpu_pool_tokens(token_bytes: int) -> int:
     return min(CPU_POOL_BYTES // token_bytes, CPU_POOL_MAX_TOKENS)
+
+
+def host_pages(gib: float, page_bytes: int) -> int:
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GIB
+    if gib > installed:
+        raise StartupError(f"--host-cache-gb {gib:g} is more than the host's {installed:.1f} GiB")
+    if 0 < gib * GIB < page_bytes:
+        raise StartupError(f"--host-cache-gb {gib:g} holds no page of {page_bytes} bytes")
+    return int(gib * GIB) // page_bytes
 
 
 def step_bytes(config: ModelConfig, element_bytes: int, step_tokens: int, sequences: int) -> int:

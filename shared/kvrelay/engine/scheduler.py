@@ -125,9 +125,11 @@ class Scheduler(Generic[S]):
             sequence.lease = None
             return False
         self.cache.grow(lease, missing)
+        restored = self.cache.restore(lease, names)
         sequence.num_computed = lease.num_published * sequence.page_size
         if sequence.cached_pages is None:
             sequence.cached_pages = lease.num_published
+            sequence.hit_pages.update({"local": lease.num_published - restored, "host": restored})
         self.waiting.remove(sequence)
         self.running.append(sequence)
         self._on_admit(sequence)

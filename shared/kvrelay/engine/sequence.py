@@ -1,10 +1,21 @@
 """A sequence is its tokens, and how many of them have KV."""
 
+from collections import Counter
 from collections.abc import Iterable
+from typing import NamedTuple
 
-from kvrelay.protocol.messages import Peer
+from kvrelay.protocol.messages import HitSource, Holder, Peer
 from kvrelay.radix.cache import Lease
 from kvrelay.radix.names import page_names, token_array
+
+
+class Source(NamedTuple):
+    """A worker to ask for pages: those that it holds, or with `computes`, all that are lacking."""
+
+    peer: Peer
+    end_page: int | None = None  # None: every page that can be reused
+    computes: bool = False
+    holder: Holder | None = None  # whom it should ask in turn
 
 
 class Sequence:
@@ -21,9 +32,12 @@ class Sequence:
         self.num_committed = len(self.tokens)
         self.num_computed = 0
         self.lease: Lease | None = None  # while it is admitted
-        self.source: Peer | None = None  # who may have pages that this worker lacks
+        self.request_id = ""  # for logs
+        self.sources: list[Source] = []  # to ask in this order; one that fails is struck off
+        self.source: Peer | None = None  # the prefill worker that pages came from
         self.is_fetching = False
         self.cached_pages: int | None = None  # that no worker computed for this sequence
+        self.hit_pages: Counter[HitSource] = Counter()  # the same, by where they were found
         self.fetched_pages = 0
         self.preemptions = 0
         self._names: list[bytes] = []

@@ -4,7 +4,8 @@ from msgspec import Struct
 
 from kvrelay.engine.memory import GpuShare
 from kvrelay.models.config import ModelConfig
-from kvrelay.options import EngineOptions
+from kvrelay.options import ClusterOptions, EngineOptions, ListenOptions
+from kvrelay.protocol.auth import NO_SECRET, Credentials
 from kvrelay.protocol.messages import Role
 
 
@@ -14,3 +15,6 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, tag=True):
     model: ModelConfig
     options: EngineOptions
     gpu_share: GpuShare = GpuShare()
+    cluster: ClusterOptions = ClusterOptions()
+    listen: ListenOptions = ListenOptions()  # an address that is left out is loopback
+    credentials: Credentials = NO_SECRET

@@ -2,10 +2,8 @@
 
 import logging
 import os
-from hashlib import sha256
 from pathlib import Path
 
-import msgspec
 import torch
 
 from kvrelay.engine import memory
@@ -44,8 +42,8 @@ def _start_runner(spec: WorkerSpec) -> ModelRunner:
         else Checkpoint(Path(spec.folder), device, DTYPES[dtype_name])
     )
     model = Decoder(spec.model, weights, load_kernels(backend))
-    identity = sha256(msgspec.json.encode((spec.model, weights.identity()))).hexdigest()[:16]
-    fingerprint = Fingerprint(identity, dtype_name, options.page_size)
+    identity = weights.identity()[:16]
+    fingerprint = Fingerprint(identity, dtype_name, options.page_size, spec.model.digest())
 
     runner = ModelRunner(model, fingerprint, _capacity(spec, model), kv_only=spec.role == "prefill")
     tokens, gib = runner.capacity.pages * runner.page_size, runner.pool.nbytes / memory.GIB
@@ -108,5 +106,10 @@ def _capacity(spec: WorkerSpec, model: Decoder) -> Capacity:
     if tokens < options.page_size:
         raise StartupError(f"a pool of {tokens} tokens holds no page; raise --max-total-tokens")
     return Capacity(
-        tokens // options.page_size, sequences, step_tokens, options.local_prefill_tokens
+        tokens // options.page_size,
+        sequences,
+        step_tokens,
+        options.local_prefill_tokens,
+        memory.host_pages(options.host_cache_gb, token_bytes * options.page_size),
+        config.context_length,
     )

@@ -1,31 +1,52 @@
-"""A worker process: the engine on one thread, and the sockets on an event loop beside it.
+"""A worker process: the step loop on one thread, and the sockets on an event loop beside it.
 
-The two meet only at the inbox and at `send`, so a step never waits on a socket, and heartbeats
-go on during a long step.
+Heartbeats come from the event loop, so they go on during a long step. That loop also watches the
+step: one that still finishes layers is busy, and one that does not has hung.
 """
 
 import asyncio
+import faulthandler
+import gc
 import logging
-import queue
 import signal
 import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from os import getpid
 from typing import Any
 
-import msgspec
-import torch
+import zmq
+from aiohttp import web
+from msgspec.structs import replace
 from torch import Tensor
 
-from kvrelay.directory.embedded import announce_forever
+from kvrelay.directory import Directory
+from kvrelay.directory.embedded import EmbeddedDirectory
 from kvrelay.engine.core import Engine
+from kvrelay.engine.monitor import WorkerMonitor
+from kvrelay.engine.presence import Presence
 from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.spec import WorkerSpec
 from kvrelay.engine.startup import start_runner
-from kvrelay.protocol.messages import Announce, Hello, Message, Pages, Peer, PeerGone, Status
+from kvrelay.engine.step_loop import StepLoop
+from kvrelay.errors import StartupError, WorkerHungError
+from kvrelay.options import ClusterOptions
+from kvrelay.protocol.addresses import LOOPBACK, bind, join_address
+from kvrelay.protocol.messages import (
+    Announce,
+    Booked,
+    Busy,
+    CacheChanges,
+    Fetch,
+    Hello,
+    Message,
+    Pages,
+    Peer,
+    PeerGone,
+    Refuse,
+    Status,
+)
 from kvrelay.protocol.switchboard import Switchboard
 from kvrelay.transfer.copier import Copier
 from kvrelay.transfer.link import Link
@@ -33,8 +54,8 @@ from kvrelay.transfer.link import Link
 logger = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 0.2
-# No step takes this long. The worker exits, so that its streams resume and it is restarted.
-HUNG_STEP_SECONDS = 600
+HUNG_STEP_SECONDS = ClusterOptions().hang_timeout_seconds
+FEED: Peer = b"feed"  # the engine tells its cache's changes to this peer, which is in-process
 
 EngineFactory = Callable[[ModelRunner, Link, float], Engine[Any]]
 
@@ -44,69 +65,122 @@ class Worker:
         self._spec = spec
         self._make_engine = make_engine
         self._loop = asyncio.get_running_loop()
-        self._switchboard = Switchboard(self._receive)
+        self._steps = StepLoop()
+        patience = spec.cluster.heartbeat_timeout_seconds
+        self._switchboard = Switchboard(self._receive, spec.credentials, patience)
+        self._presence = Presence(self._switchboard.send, self._status)
+        self._monitor = WorkerMonitor(self._steps, self._switchboard.dropped, self._why_not_ready)
         self._copier: Copier | None = None
-        self._inbox: queue.SimpleQueue[tuple[Peer, Message | PeerGone, Tensor | None]]
-        self._inbox = queue.SimpleQueue()
-        self._gateways: set[Peer] = set()
-        self._is_draining = False
-        # Written by the engine's thread, and read by the loop's.
-        self._status = Status()
-        self._last_turn: float | None = None
+        self._transfer_peers: set[Peer] = set()
         self._ended: asyncio.Future[None] = self._loop.create_future()
 
-    async def run(self, name: str, directory: str) -> None:
-        """Serves until SIGTERM and the end of the work in hand."""
-        self._loop.add_signal_handler(signal.SIGTERM, self._drain)
-        endpoint = self._switchboard.listen("127.0.0.1")
-        me = Announce(
-            f"{name}-{getpid()}", self._spec.role, socket.gethostname(), getpid(), endpoint
-        )
-        announcing = asyncio.create_task(announce_forever(directory, me))
+    async def run(self, name: str, directory: str | Directory) -> None:
+        """Serves until SIGTERM and the end of the work in hand.
+
+        `directory` may be the endpoint of an embedded one.
+        """
+        if isinstance(directory, str):
+            directory = EmbeddedDirectory(self._spec.credentials, endpoint=directory)
+        for signum in (signal.SIGTERM, signal.SIGINT):
+            self._loop.add_signal_handler(signum, self._drain)
+        http = web.AppRunner(self._monitor.application(), access_log=None, shutdown_timeout=0.1)
+        await http.setup()
+        me = await self._listen(name, http)
+        advertising = asyncio.create_task(directory.advertise(me, self._presence.feed))
+        self._steps.inbox.put((FEED, Hello(), None))
         threading.Thread(target=self._run_engine, name="engine", daemon=True).start()
         try:
-            while not self._ended.done():
-                self._send_heartbeat()
-                if self._last_turn and time.monotonic() - self._last_turn > HUNG_STEP_SECONDS:
-                    raise RuntimeError(f"a step has not ended in {HUNG_STEP_SECONDS} s")
-                await asyncio.wait([self._ended], timeout=HEARTBEAT_SECONDS)
-            self._ended.result()
+            await self._watch_steps(advertising)
         finally:
-            announcing.cancel()
+            advertising.cancel()
             if self._copier:
                 self._copier.close()
             self._switchboard.close()
+            await asyncio.wait([advertising])
+            await http.cleanup()
 
     def send(self, peer: Peer, message: Message, frame: memoryview | None = None) -> None:
-        self._loop.call_soon_threadsafe(self._switchboard.send, peer, message, frame)
+        self._loop.call_soon_threadsafe(self._send, peer, message, frame)
 
     def send_pages(self, peer: Peer, message: Pages, data: Tensor) -> None:
         assert self._copier is not None
         self._copier.to_frame(data, lambda frame: self.send(peer, message, frame))
 
-    def _receive(self, peer: Peer, message: Message | PeerGone, frame: memoryview | None) -> None:
-        if isinstance(message, Hello):
-            self._gateways.add(peer)
-            self._send_heartbeat()
-        elif isinstance(message, PeerGone):
-            self._gateways.discard(peer)
-        if frame is not None and self._copier:
-            self._copier.to_device(frame, lambda data: self._inbox.put((peer, message, data)))
-        else:
-            self._inbox.put((peer, message, None))
+    async def _listen(self, name: str, http: web.AppRunner) -> Announce:
+        where = self._spec.listen
+        host = where.host or LOOPBACK
+        listener = bind(host, where.port)
+        await web.SockSite(http, listener).start()
+        try:
+            bound = self._switchboard.listen(listener.getsockname()[0], port=where.peer_port)
+        except zmq.ZMQError as error:
+            raise StartupError(f"cannot listen: {error}; choose another --peer-port") from error
+        advertised = where.advertise_host or host
+        endpoint = f"tcp://{join_address(advertised, bound.rpartition(':')[2])}"
+        metrics = f"http://{join_address(advertised, listener.getsockname()[1])}/metrics"
+        id = f"{name}-{getpid()}"
+        logger.info("%s listens at %s, with metrics at %s", id, endpoint, metrics)
+        role, pid = self._spec.role, getpid()
+        return Announce(id, role, socket.gethostname(), pid, endpoint, metrics, time.time())
 
-    def _send_heartbeat(self) -> None:
-        status = self._status
-        if self._is_draining:
-            status = msgspec.structs.replace(status, state="draining")
-        for gateway in self._gateways:
-            self._switchboard.send(gateway, status)
+    async def _watch_steps(self, advertising: asyncio.Task[None]) -> None:
+        steps, limit = self._steps, self._spec.cluster.hang_timeout_seconds
+        stalled_beats = 0  # beats and not seconds, so that a pause of the whole process is no hang
+        while True:
+            self._presence.send_heartbeats()
+            turns, progress = steps.turns, steps.progress
+            ended, _ = await asyncio.wait([self._ended, advertising], timeout=HEARTBEAT_SECONDS)
+            if ended:
+                return ended.pop().result()
+            stalled_beats = stalled_beats + 1 if steps.progress == progress != 0 else 0
+            if stalled_beats * HEARTBEAT_SECONDS > limit:
+                faulthandler.dump_traceback()
+                raise WorkerHungError(f"hung: its step has finished no layer in {limit:g} s")
+            if steps.turns == turns and steps.progress != progress:
+                for peer in self._transfer_peers:
+                    self._switchboard.send(peer, Busy())
+
+    def _send(self, peer: Peer, message: Message, frame: memoryview | None) -> None:
+        if isinstance(message, CacheChanges):
+            self._presence.feed.record(message)
+            return
+        if isinstance(message, Fetch):
+            self._transfer_peers.add(peer)
+        self._monitor.on_sent(message, frame)
+        self._switchboard.send(peer, message, frame)
+
+    def _receive(self, peer: Peer, message: Message | PeerGone, frame: memoryview | None) -> None:
+        inbox = self._steps.inbox
+        match message:
+            case Hello() | Booked() | Refuse():
+                self._presence.handle(peer, message)
+                return
+            case Fetch():
+                self._transfer_peers.add(peer)
+            case PeerGone():
+                self._presence.handle(peer, message)
+                self._transfer_peers.discard(peer)
+            case Pages() if frame is not None and self._copier:
+                self._monitor.on_frame_received(frame)
+                self._copier.to_device(frame, lambda data: inbox.put((peer, message, data)))
+                return
+        inbox.put((peer, message, None))
+
+    def _status(self) -> Status:
+        status = self._steps.status
+        return replace(status, state="draining") if self._steps.is_draining else status
+
+    def _why_not_ready(self) -> str | None:
+        state = self._status().state
+        return self._presence.refusal if state == "ready" else state
 
     def _drain(self) -> None:
-        self._is_draining = True
-        self._send_heartbeat()
-        if self._last_turn is None:  # still loading, so there is nothing to finish
+        """What is unfinished at the deadline, or at a second signal, resumes on another worker."""
+        if self._steps.is_draining or not self._steps.progress:
             self._end(None)
+        self._steps.is_draining = True
+        self._presence.send_heartbeats()
+        self._loop.call_later(self._spec.cluster.drain_timeout_seconds, self._end, None)
 
     def _end(self, error: Exception | None) -> None:
         if self._ended.done():
@@ -118,25 +192,15 @@ class Worker:
 
     def _run_engine(self) -> None:
         try:
-            with torch.inference_mode():
-                runner = start_runner(self._spec)
-                self._copier = Copier(runner.device)
-                timeout = self._spec.options.transfer_timeout_seconds
-                self._step_until_drained(self._make_engine(runner, self, timeout))
+            self._steps.run(self._start_engine)
         except Exception as error:
             self._loop.call_soon_threadsafe(self._end, error)
         else:
             self._loop.call_soon_threadsafe(self._end, None)
 
-    def _step_until_drained(self, engine: Engine[Any]) -> None:
-        logger.info("ready")
-        is_busy = False
-        while not (self._is_draining and engine.is_idle and self._inbox.empty()):
-            self._status, self._last_turn = engine.status(), time.monotonic()
-            if not is_busy:
-                with suppress(queue.Empty):  # deadlines need a turn now and then
-                    engine.handle(*self._inbox.get(timeout=HEARTBEAT_SECONDS))
-            for _ in range(self._inbox.qsize()):
-                engine.handle(*self._inbox.get())
-            self._status = engine.status()
-            is_busy = engine.step(time.monotonic())
+    def _start_engine(self) -> Engine[Any]:
+        runner = start_runner(self._spec)
+        self._copier = Copier(runner.device)
+        engine = self._make_engine(runner, self, self._spec.options.transfer_timeout_seconds)
+        gc.freeze()  # or each full collection would walk all of torch, between two steps
+        return engine

@@ -1,5 +1,6 @@
 """A model's shape, reduced to what the decoder needs. The families differ only here."""
 
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,11 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     def group_size(self) -> int:
         """Query heads for each KV head."""
         return self.num_heads // self.num_kv_heads
+
+    def digest(self) -> str:
+        """Leaves out the context's length, which is a limit and changes no KV."""
+        unlimited = msgspec.structs.replace(self, context_length=0)
+        return sha256(msgspec.json.encode(unlimited)).hexdigest()[:16]
 
 
 def read_config(folder: Path) -> ModelConfig:

@@ -65,6 +65,7 @@ class Decoder:
                 self.head = head
         table = cos_sin_table(config.rope, config.head_dim, config.context_length)
         self.cos_sin = table.to(self.embedding.device)
+        self.layers_run = 0  # read by another thread, to tell a long step from a hung one
 
     def forward(self, batch: RaggedBatch, pool: Tensor, *, kv_only: bool) -> Tensor:
         """Stores the batch's KV in the pool and returns its final hidden states.
@@ -74,6 +75,7 @@ class Decoder:
         ops, eps = self.kernels, self.config.norm_eps
         x, residual = F.embedding(batch.tokens, self.embedding), None
         for layer, kv in zip(self.layers, pool, strict=True):
+            self.layers_run += 1
             x, residual = ops.add_rms_norm(x, residual, layer.attention_norm, eps)
             qkv = layer.qkv(x).unflatten(1, (-1, self.config.head_dim))
             queries = ops.rope_and_store(qkv, kv, batch, self.cos_sin, layer.qk_norm, eps)

@@ -1,10 +1,10 @@
 """Every message between services.
 
 worker  -> directory   Announce, again and again
-gateway -> worker      Hello, once a connection; Generate; Cancel
-worker  -> gateway     Status, as a heartbeat; CacheChanges; Updates
-receiver -> holder     Fetch; Landed; EndFetch
-holder -> receiver     Pages, with the KV in a second frame; Computing; FetchFailed
+gateway -> worker      Hello, once a connection; Booked or Refuse; Generate; Cancel
+worker  -> gateway     Status, as a heartbeat; CacheChanges, unless Redis carries them; Updates
+receiver -> holder     Fetch; Landed; Busy; EndFetch
+holder -> receiver     Pages, with the KV in a second frame; Computing; Busy; FetchFailed
 """
 
 from typing import Annotated, Literal
@@ -13,12 +13,14 @@ import msgspec
 from msgspec import Meta, Struct
 
 # Change it whenever a message changes: peers of different versions then ignore each other.
-VERSION = b"kvrelay/1\n"
+VERSION = b"kvrelay/2\n"
 MAX_FRAME_BYTES = 256 * 2**20
 
 Role = Literal["prefill", "decode"]
 WorkerState = Literal["starting", "ready", "draining"]
 FinishReason = Literal["stop", "length"]
+# Where a decode worker found a page: its pool, its host memory, its prefill worker, or a holder.
+HitSource = Literal["local", "host", "prefill", "peer"]
 Index = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
 # A routing id for a peer that dialled us; an endpoint for one that we dial.
@@ -31,6 +33,7 @@ class Fingerprint(Struct, frozen=True):
     weights: str
     dtype: str
     page_size: int
+    config: str = ""
 
     def differences(self, other: "Fingerprint") -> str:
         return ", ".join(
@@ -47,6 +50,24 @@ class Capacity(Struct, frozen=True):
     sequences: int
     step_tokens: int
     local_prefill_tokens: int
+    host_pages: int = 0
+    context_length: int = 2**31 - 1
+
+
+class Load(Struct, frozen=True, array_like=True):
+    """What gateways have booked on a worker."""
+
+    sequences: int = 0
+    pages: int = 0
+    stream_pages: int = 0  # that a step reads, so a shared page counts once for each sequence
+    backlog_tokens: int = 0
+
+
+class Holder(Struct, frozen=True):
+    """A worker that is thought to have a prompt's leading pages."""
+
+    endpoint: str
+    pages: Index
 
 
 class PageCounts(Struct, frozen=True):
@@ -87,6 +108,8 @@ class PromptReport(Struct, frozen=True):
     cached_tokens: int
     transferred_tokens: int
     logprobs: list[Logprob] | None  # for positions `Generate.score_from` onward
+    hit_tokens: dict[HitSource, int] = {}
+    prefill: str | None = None  # endpoint of the prefill worker that pages came from
 
 
 class Update(Struct, array_like=True):
@@ -112,10 +135,24 @@ class Announce(_Message, frozen=True):
     host: str
     pid: int
     endpoint: str
+    metrics_url: str | None = None
+    started_at: float = 0.0  # by its own wall clock
 
 
 class Hello(_Message, frozen=True):
     """Subscribes to a worker's status, and to its cache from a full listing onward."""
+
+
+class Booked(_Message, frozen=True):
+    """This gateway's part of the worker's load, which the worker passes on to the others."""
+
+    load: Load
+
+
+class Refuse(_Message, frozen=True):
+    """This gateway will send the worker nothing."""
+
+    reason: str
 
 
 class Status(_Message, frozen=True):
@@ -126,11 +163,17 @@ class Status(_Message, frozen=True):
     pages: PageCounts = PageCounts()
     fingerprint: Fingerprint | None = None
     capacity: Capacity | None = None
+    others: Load = Load()  # booked by gateways other than the one that is told
+    busy_others: int = 0  # how many of those have booked anything
 
 
 class CacheChanges(_Message, frozen=True):
+    """A listing replaces all that was known. Versions rise, so a late copy can be ignored."""
+
     stored: list[bytes]
     evicted: list[bytes]
+    version: int = 0
+    is_listing: bool = False
 
 
 class Generate(_Message, frozen=True):
@@ -143,6 +186,10 @@ class Generate(_Message, frozen=True):
     sampling: Sampling
     prefill: str | None = None  # endpoint of a worker that will compute what this one lacks
     score_from: Annotated[int, Meta(ge=1)] | None = None  # first prompt position to get a logprob
+    holder: Holder | None = None  # is asked first
+    prefill_holder: Holder | None = None  # whom the prefill worker should ask
+    spare_prefill: str | None = None  # takes over if `prefill` fails
+    request_id: str = ""
 
 
 class Cancel(_Message, frozen=True):
@@ -156,12 +203,15 @@ class Updates(_Message, frozen=True):
 class Prompt(Struct, frozen=True):
     root: bytes
     tokens: list[Index]
+    holder: Holder | None = None
+    request_id: str = ""
 
 
 class Fetch(_Message, frozen=True):
     """Asks for the pages `names[first_page:]`. The asker holds those before them.
 
-    With `compute`, a prefill worker computes whichever of them it lacks.
+    With `compute`, a prefill worker computes whichever of them it lacks. Without, the holder
+    sends those that it has, and then `FetchFailed` if that was not all.
     """
 
     id: int
@@ -197,6 +247,10 @@ class Computing(_Message, frozen=True):
     ids: list[int]
 
 
+class Busy(_Message, frozen=True):
+    """The sender is in a long step that is making progress, so its silence is no fault."""
+
+
 class FetchFailed(_Message, frozen=True):
     id: int
     reason: str
@@ -209,6 +263,8 @@ class PeerGone(Struct, frozen=True):
 Message = (
     Announce
     | Hello
+    | Booked
+    | Refuse
     | Status
     | CacheChanges
     | Generate
@@ -219,6 +275,7 @@ Message = (
     | Landed
     | EndFetch
     | Computing
+    | Busy
     | FetchFailed
 )
 

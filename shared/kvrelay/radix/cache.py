@@ -81,6 +81,10 @@ class RadixCache:
             self._evict(count - len(self._free))
         lease.pages.extend(self._free.pop() for _ in range(count))
 
+    def restore(self, lease: Lease, names: Sequence[bytes]) -> int:
+        """Fills private pages from a lower tier, if there is one. Returns how many."""
+        return 0
+
     def publish(self, lease: Lease, names: Sequence[bytes]) -> None:
         """Shares the lease's leading pages under `names`. An earlier copy of a page wins."""
         self.follow(lease, names)
@@ -118,8 +122,11 @@ class RadixCache:
             evicted=[name for name, is_cached in changes.items() if not is_cached],
         )
 
+    def cached_names(self) -> list[bytes]:
+        return list(self.cached_pages())
+
     def cached_pages(self) -> dict[bytes, int]:
-        """Every cached name, with its page."""
+        """Every name in the pool, with its page."""
         pages: dict[bytes, int] = {}
         nodes = [self._root]
         while nodes:
@@ -156,10 +163,13 @@ class RadixCache:
         keep = max(0, len(leaf.names) - wanted)
         if keep == 0:
             del self._unpinned[leaf], leaf.parent.children[leaf.names[0]]
-        self._changes.update(dict.fromkeys(leaf.names[keep:], False))
+        self._on_evict(leaf.names[keep:], leaf.pages[keep:])
         self._free += leaf.pages[keep:]
         self._num_unpinned -= len(leaf.pages) - keep
         del leaf.names[keep:], leaf.pages[keep:]
+
+    def _on_evict(self, names: list[bytes], pages: list[int]) -> None:
+        self._changes.update(dict.fromkeys(names, False))
 
 
 def _common_length(ours: Sequence[bytes], theirs: Sequence[bytes]) -> int:

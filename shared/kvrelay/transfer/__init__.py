@@ -7,5 +7,5 @@
 4. The receiver ends with `EndFetch`, whether it is done, cancelled, preempted or out of patience.
 
 A frame for a fetch that has ended has nowhere to land. A failed fetch is only a cache miss: the
-receiver computes whatever has not arrived.
+receiver asks its next source for whatever has not arrived, and in the end computes it.
 """

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.sequence import Sequence
 from kvrelay.protocol.messages import Computing, Fetch, FetchFailed, Landed, Pages, Peer
@@ -12,6 +14,7 @@ from kvrelay.transfer.link import Link
 
 FRAME_BYTES = 4 * 2**20
 KEEP_ALIVES_PER_TIMEOUT = 4
+NO_PAGES = "it no longer has the pages"
 
 
 def window_bytes(page_bytes: int, step_pages: int) -> int:
@@ -31,6 +34,7 @@ class Export:
     sequence: Sequence | None = None  # that computes the missing pages, if any does
     lease: Lease | None = None  # pins pages from `open` until the last is sent
     deadline: float | None = None  # for the next `Landed`, while any is owed
+    has_run_out: bool = False  # the next page is not here, and nobody is computing it
 
 
 class Exporter:
@@ -41,10 +45,12 @@ class Exporter:
         link: Link,
         timeout: float,
         on_end: Callable[[Export], None],
+        read_spilled: Callable[[list[bytes]], Tensor | None] = lambda _: None,
     ) -> None:
+        """`read_spilled` gives as many of the leading names as host memory has."""
         self._runner, self._cache, self._link = runner, cache, link
         self._timeout = timeout
-        self._on_end = on_end
+        self._on_end, self._read_spilled = on_end, read_spilled
         self._frame_pages = max(1, FRAME_BYTES // runner.page_bytes)
         step_pages = runner.capacity.step_tokens // runner.page_size
         self._window_pages = window_bytes(runner.page_bytes, step_pages) // runner.page_bytes
@@ -69,6 +75,11 @@ class Exporter:
         if export and export.landed < message.end_page <= export.sent:
             export.landed, export.deadline = message.end_page, None
 
+    def on_busy(self, peer: Peer) -> None:
+        for export in self._exports.values():
+            if export.peer == peer:
+                export.deadline = None
+
     def end(self, peer: Peer, fetch_id: int) -> None:
         if export := self._exports.pop((peer, fetch_id), None):
             self._unpin(export)
@@ -79,11 +90,12 @@ class Exporter:
             self.end(peer, export.fetch.id)
 
     def expire(self, now: float) -> None:
-        """Gives up on receivers that are silent."""
+        """Gives up on receivers that are silent, and on pages that are gone."""
         for export in list(self._exports.values()):
             if export.deadline is not None and now > export.deadline:
-                self._link.send(export.peer, FetchFailed(export.fetch.id, "it fell silent"))
-                self.end(export.peer, export.fetch.id)
+                self._fail(export, "it fell silent")
+            elif export.has_run_out and export.landed == export.sent:  # or it would pass frames
+                self._fail(export, NO_PAGES)
 
     def pump(self, now: float) -> None:
         """Pins and sends what has been published. It ends no fetch, and so no sequence."""
@@ -107,16 +119,28 @@ class Exporter:
             return 0
         names, first = export.fetch.names, export.sent
         self._cache.follow(export.lease, names)
-        pages = export.lease.pages[first : first + allowance]
         cached = (export.sequence.cached_pages or 0) if export.sequence else len(names)
-        for start in range(0, len(pages), self._frame_pages):
-            frame = pages[start : start + self._frame_pages]
-            header = Pages(export.fetch.id, first + start, len(frame), cached)
-            self._link.send_pages(export.peer, header, self._runner.read_pages(frame))
-        export.sent += len(pages)
-        if export.sent == len(names):
+        while export.sent < (limit := min(first + allowance, len(names))):
+            span = slice(export.sent, min(export.sent + self._frame_pages, limit))
+            if pages := export.lease.pages[span]:
+                data = self._runner.read_pages(pages)
+            elif export.sequence:
+                break
+            elif (spilled := self._read_spilled(names[span])) is not None:
+                data = spilled
+            else:
+                export.has_run_out = True
+                break
+            header = Pages(export.fetch.id, export.sent, len(data), cached)
+            self._link.send_pages(export.peer, header, data)
+            export.sent += len(data)
+        if export.sent == len(names) or export.has_run_out:
             self._unpin(export)
-        return len(pages)
+        return export.sent - first
+
+    def _fail(self, export: Export, reason: str) -> None:
+        self._link.send(export.peer, FetchFailed(export.fetch.id, reason))
+        self.end(export.peer, export.fetch.id)
 
     def _unpin(self, export: Export) -> None:
         if export.lease:

@@ -9,11 +9,13 @@ from torch import Tensor
 
 from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.scheduler import S, Scheduler
+from kvrelay.engine.sequence import Sequence, Source
 from kvrelay.protocol.messages import (
     Computing,
     EndFetch,
     Fetch,
     FetchFailed,
+    HitSource,
     Landed,
     Pages,
     Peer,
@@ -27,10 +29,14 @@ logger = logging.getLogger(__name__)
 @dataclass(eq=False)
 class _Import(Generic[S]):
     id: int
-    peer: Peer
+    source: Source
     sequence: S
     end_page: int
     deadline: float | None = None  # None: just heard from
+
+    @property
+    def peer(self) -> Peer:
+        return self.source.peer
 
 
 class Importer(Generic[S]):
@@ -44,19 +50,28 @@ class Importer(Generic[S]):
 
     def start(self, sequence: S, peer: Peer, end_page: int, *, compute: bool) -> None:
         """Fetches what a newly admitted sequence lacks before `end_page`. It waits meanwhile."""
+        sequence.sources.insert(0, Source(peer, end_page, compute))
+        self.fetch_next(sequence)
+
+    def fetch_next(self, sequence: S) -> None:
+        """Asks the first of an admitted sequence's sources that can still add a page, if any."""
         first_page = sequence.num_computed // sequence.page_size
-        if first_page >= end_page:
+        reusable = sequence.reusable_names
+        is_short = sequence.gap <= self._runner.capacity.local_prefill_tokens
+        for source in sequence.sources:
+            names = reusable[: source.end_page]
+            if first_page >= len(names) or (source.computes and is_short):
+                continue
+            prompt = None
+            if source.computes:
+                tokens = sequence.tokens[: len(names) * sequence.page_size].tolist()
+                prompt = Prompt(sequence.root, tokens, source.holder, sequence.request_id)
+            id = next(self._ids)
+            self._imports[source.peer, id] = _Import(id, source, sequence, len(names))
+            sequence.is_fetching = True
+            fetch = Fetch(id, self._runner.fingerprint, names, first_page, prompt)
+            self._link.send(source.peer, fetch)
             return
-        prompt = None
-        if compute:
-            prompt = Prompt(
-                sequence.root, sequence.tokens[: end_page * sequence.page_size].tolist()
-            )
-        id = next(self._ids)
-        self._imports[peer, id] = _Import(id, peer, sequence, end_page)
-        sequence.is_fetching = True
-        names = sequence.names[:end_page]
-        self._link.send(peer, Fetch(id, self._runner.fingerprint, names, first_page, prompt))
 
     def on_pages(self, peer: Peer, message: Pages, data: Tensor | None) -> None:
         """`data` is the frame's bytes, on the device."""
@@ -76,11 +91,10 @@ class Importer(Generic[S]):
         pages = data.view(runner.pool.dtype).view(-1, *runner.page_shape)
         runner.write_pages(sequence.lease.pages[first:end], pages)
         self._scheduler.advance(sequence, end * sequence.page_size)
-        sequence.fetched_pages += message.count
-        if not sequence.preemptions:  # its own pages, coming back, are no cache hit
-            sequence.cached_pages = min(message.cached_pages, end)
+        _count(sequence, fetch.source, message)
         if end == fetch.end_page:
             self._end(fetch)
+            self.fetch_next(sequence)
         else:
             fetch.deadline = None
             self._link.send(peer, Landed(fetch.id, end))
@@ -88,6 +102,11 @@ class Importer(Generic[S]):
     def on_computing(self, peer: Peer, message: Computing) -> None:
         for id in message.ids:
             if fetch := self._imports.get((peer, id)):
+                fetch.deadline = None
+
+    def on_busy(self, peer: Peer) -> None:
+        for fetch in self._imports.values():
+            if fetch.peer == peer:
                 fetch.deadline = None
 
     def on_failed(self, peer: Peer, message: FetchFailed) -> None:
@@ -110,11 +129,28 @@ class Importer(Generic[S]):
             self._end(next(each for each in self._imports.values() if each.sequence is sequence))
 
     def _fail(self, fetch: _Import[S], reason: str) -> None:
-        logger.warning("computing pages here, since a fetch failed: %r", reason)
-        fetch.sequence.source = None
+        sequence = fetch.sequence
+        logger.warning(
+            "%s: a fetch failed, so its pages are sought elsewhere or computed: %r",
+            sequence.request_id,
+            reason,
+        )
+        sequence.sources.remove(fetch.source)
         self._end(fetch)
+        self.fetch_next(sequence)
 
     def _end(self, fetch: _Import[S]) -> None:
         del self._imports[fetch.peer, fetch.id]
         fetch.sequence.is_fetching = False
         self._link.send(fetch.peer, EndFetch(fetch.id))
+
+
+def _count(sequence: Sequence, source: Source, frame: Pages) -> None:
+    sequence.fetched_pages += frame.count
+    if source.computes:
+        sequence.source = source.peer
+    # Once a page has been computed for it, later ones may be its own work coming back.
+    if not sequence.preemptions and (before := sequence.cached_pages) == frame.first_page:
+        sequence.cached_pages = min(frame.cached_pages, frame.first_page + frame.count)
+        kind: HitSource = "prefill" if source.computes else "peer"
+        sequence.hit_pages[kind] += max(0, sequence.cached_pages - before)

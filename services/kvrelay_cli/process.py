@@ -1,0 +1,71 @@
+"""What every service's process does, whether `serve` started it or a role command is it."""
+
+import asyncio
+import logging
+import os
+import resource
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from kvrelay.directory import Directory
+from kvrelay.engine.spec import WorkerSpec
+from kvrelay.errors import StartupError, WorkerHungError
+from kvrelay.options import GatewayOptions
+from kvrelay_cli.logs import STARTUP_FAILED
+from kvrelay_gateway.spec import GatewaySpec
+
+logger = logging.getLogger(__name__)
+
+# Defaults that must be set before torch is imported; the operator's own environment wins.
+ENVIRONMENT = {
+    # Workers share the cores: an OpenMP thread that spins for long starves the other worker.
+    "GOMP_SPINCOUNT": "2000",
+    "TOKENIZERS_PARALLELISM": "false",  # the gateway brings its own threads
+    "TRANSFORMERS_VERBOSITY": "error",
+}
+
+
+def settle_policy(options: GatewayOptions) -> GatewayOptions:
+    if options.scheduling_policy != "lpm" or options.enable_prefix_caching:
+        return options
+    logger.warning("prefix caching is off, so the scheduling policy is fcfs and not lpm")
+    return replace(options, scheduling_policy="fcfs")
+
+
+def allow_many_connections() -> None:
+    """Every waiting request and every peer holds a socket, and the usual soft limit is 1024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # macOS reports a hard limit that it does not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+async def run_service(name: str, spec: GatewaySpec | WorkerSpec, directory: Directory) -> None:
+    # Each role imports only what it runs: a worker has no tokenizer, nor a gateway Triton.
+    if isinstance(spec, GatewaySpec):
+        from kvrelay_gateway.server import run_gateway
+
+        await run_gateway(spec, directory)
+    else:
+        from kvrelay.engine.worker import Worker
+        from kvrelay_decode.engine import DecodeEngine
+        from kvrelay_prefill.engine import PrefillEngine
+
+        engine = PrefillEngine if spec.role == "prefill" else DecodeEngine
+        await Worker(spec, engine).run(name, directory)
+
+
+def run_and_exit(service: Coroutine[None, None, None]) -> NoReturn:
+    status = 0
+    try:
+        # Not `asyncio.run`: it would restore the default signal handlers, and wait for threads.
+        asyncio.new_event_loop().run_until_complete(service)
+    except (StartupError, WorkerHungError) as error:
+        logger.error("error: %s", error)
+        status = STARTUP_FAILED if isinstance(error, StartupError) else 1
+    except Exception:
+        logger.exception("crashed")
+        status = 1
+    os._exit(status)  # an ordinary exit would wait for threads that are inside torch or a read

@@ -1,0 +1,54 @@
+"""The slots of host memory behind `SpillingCache`.
+
+Copies are queued on the step loop's stream, like every other use of the pool. So nothing waits for
+them, and a page or a slot may be reused as soon as its copy has been launched.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from kvrelay.engine.runner import ModelRunner
+
+BATCH_BYTES = 16 * 2**20  # bounds what a copy stages on the device
+
+
+class HostMemory:
+    def __init__(self, runner: ModelRunner) -> None:
+        self._runner = runner
+        self._batch = max(1, BATCH_BYTES // runner.page_bytes)
+        shape = runner.capacity.host_pages, *runner.page_shape
+        self._slots = torch.empty(shape, dtype=runner.pool.dtype, device="cpu")
+        if runner.device.type == "cuda" and len(self._slots):
+            # Pinned in place: torch's pinned allocator would round the size up to a power of two.
+            address, size = self._slots.data_ptr(), self._slots.nbytes
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, size, 0))
+
+    def save(self, pages: Sequence[int], slots: Sequence[int]) -> None:
+        for start in range(0, len(pages), self._batch):
+            batch = slice(start, start + self._batch)
+            data = self._runner.read_pages(pages[batch])
+            for rows, run in _runs(slots[batch]):
+                self._slots[run].copy_(data[rows], non_blocking=True)
+
+    def load(self, slots: Sequence[int], pages: Sequence[int]) -> None:
+        for start in range(0, len(pages), self._batch):
+            batch = slice(start, start + self._batch)
+            self._runner.write_pages(pages[batch], self.read(slots[batch]))
+
+    def read(self, slots: Sequence[int]) -> Tensor:
+        """The slots' pages, on the device."""
+        data = self._runner.pool.new_empty(len(slots), *self._runner.page_shape)
+        for rows, run in _runs(slots):
+            data[rows].copy_(self._slots[run], non_blocking=True)
+        return data
+
+
+def _runs(slots: Sequence[int]) -> Iterator[tuple[slice, slice]]:
+    """Each stretch of consecutive slots, which is one copy: its place in the list, and its own."""
+    start = 0
+    for end in range(1, len(slots) + 1):
+        if end == len(slots) or slots[end] != slots[end - 1] + 1:
+            yield slice(start, end), slice(slots[start], slots[end - 1] + 1)
+            start = end

@@ -1,0 +1,79 @@
+"""The body of a forked process that runs one `kvrelay` command, perhaps with a fault built in."""
+
+import os
+import signal
+import sys
+import threading
+import time
+
+MARK = [7, 7, 7, 7]  # a prompt that holds these tokens sets a worker's fault off
+
+
+def run(arguments, log, fault, environment):
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    os.environ.update(environment)
+    sys.argv = ["kvrelay", *arguments]
+    if fault:
+        globals()[fault]()
+
+    from kvrelay_cli.main import main
+
+    main()
+
+
+def _on_mark(action):
+    from kvrelay.engine.runner import ModelRunner
+
+    run_step = ModelRunner.run
+
+    def run_marked(runner, spans, *more):
+        if any(bytes(map(MARK[0].__eq__, span.tokens)).count(b"\1" * len(MARK)) for span in spans):
+            action(runner)
+        return run_step(runner, spans, *more)
+
+    ModelRunner.run = run_marked
+
+
+def crashes():
+    _on_mark(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+
+
+def stops():
+    _on_mark(lambda _: os.kill(os.getpid(), signal.SIGSTOP))
+
+
+def hangs():
+    _on_mark(lambda _: time.sleep(3600))
+
+
+def crawls():
+    """The step takes three seconds, as that of a model with ten slow layers would."""
+
+    def ten_layers(runner):
+        for _ in range(10):
+            runner.model.layers_run += 1
+            time.sleep(0.3)
+
+    _on_mark(ten_layers)
+
+
+def dawdles():
+    """Every step takes 5 ms more, so that a stream lasts long enough to be disturbed."""
+    from kvrelay.engine.runner import ModelRunner
+
+    run_step = ModelRunner.run
+    ModelRunner.run = lambda *arguments: (time.sleep(0.005), run_step(*arguments))[1]
+
+
+def withholds():
+    """Frames of KV wait on their way out, until SIGUSR1."""
+    from kvrelay.transfer.copier import Copier
+
+    to_frame, released = Copier.to_frame, threading.Event()
+    signal.signal(signal.SIGUSR1, lambda *_: released.set())
+
+    def delay(then):
+        return lambda frame: (print("withheld a frame", flush=True), released.wait(), then(frame))
+
+    Copier.to_frame = lambda copier, data, then: to_frame(copier, data, delay(then))

@@ -1,0 +1,66 @@
+"""Programs that tests run, and that `tests/get-tools` installs."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import redis
+
+from tests.support.server import wait_for
+
+INSTALLED = Path(__file__).parents[2] / ".venv/tools/bin"
+
+
+def tool(name):
+    if path := shutil.which(name) or shutil.which(name, path=INSTALLED):
+        return path
+    give_up = pytest.fail if os.environ.get("REQUIRE_TOOLS") else pytest.skip
+    return give_up(f"{name} is not installed; see tests/get-tools")
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class RedisServer:
+    """It has a URL before it is started, and keeps it when it is started again."""
+
+    def __init__(self, *arguments):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.client = redis.Redis.from_url(self.url, protocol=2, retry=None)
+        self.process = None
+        self._folder = tempfile.TemporaryDirectory()
+        where = ["--bind", "127.0.0.1", "--port", str(self.port)]
+        self._command = [tool("redis-server"), *(arguments or ("--save", "")), *where]
+
+    def start(self):
+        self.process = subprocess.Popen(
+            self._command, stdout=subprocess.DEVNULL, cwd=self._folder.name
+        )
+        wait_for(self._answers, "Redis")
+        return self
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+        self._folder.cleanup()
+
+    def _answers(self):
+        assert self.process.poll() is None
+        try:
+            return self.client.ping()
+        except redis.ConnectionError:
+            return False
