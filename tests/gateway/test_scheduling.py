@@ -7,33 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay.protocol.messages import Announce, CacheChanges, Capacity, Sampling, Status
+from kvrelay.protocol.messages import CacheChanges, Load, Sampling
 from kvrelay.radix.cache import RadixCache
-from kvrelay.radix.names import page_names, token_array
 from kvrelay_gateway.scheduling.dispatcher import Dispatcher
-from kvrelay_gateway.scheduling.job import Job
 from kvrelay_gateway.scheduling.queue import WaitingQueue
-from kvrelay_gateway.scheduling.workers import WorkerView
-
-PAGE = 4
-paths = st.lists(st.integers(0, 1), max_size=5)
-
-
-def make_job(path, **fields):
-    """A page for each element of `path`, and one token more."""
-    prompt = token_array([token for token in path for _ in range(PAGE)] + [0])
-    names = page_names(b"root", prompt, PAGE)
-    sampling = Sampling(max_tokens=2)
-    return Job(
-        prompt=prompt, root=b"root", names=names, page_size=PAGE, sampling=sampling, **fields
-    )
-
-
-def add_worker(dispatcher, name, pages=1000, sequences=8, step_tokens=64, local=0):
-    status = Status("ready", capacity=Capacity(pages, sequences, step_tokens, local))
-    worker = WorkerView(Announce(name, name.partition("-")[0], "host", 1, name), status)
-    dispatcher.workers[name] = worker
-    return worker
+from tests.support.jobs import PAGE, add_worker, make_job, paths
 
 
 def cached_pages(job, held):
@@ -141,7 +119,9 @@ def test_no_job_starves_no_worker_is_overbooked_and_the_books_close(arrivals, rn
         if event < 3 and running:
             dispatcher.remove(running.pop(rng.randrange(len(running))))
         elif event < 5 and running:
-            dispatcher.on_prompt_done(rng.choice(running))
+            dispatcher.on_prompt_done(job := rng.choice(running))
+            if job in dispatcher.routes and not job.output:
+                dispatcher.on_output(job, [0])
         elif event == 5 and waiting:
             dispatcher.remove(waiting.pop(rng.randrange(len(waiting))))
         elif event == 6:
@@ -154,6 +134,7 @@ def test_no_job_starves_no_worker_is_overbooked_and_the_books_close(arrivals, rn
     assert not dispatcher._held
     for worker in dispatcher.workers.values():
         assert (worker.jobs, worker.booked, worker.backlog_tokens) == (set(), Counter(), 0)
+        assert worker.load == Load()
 
 
 def test_followers_of_a_cold_prefix_go_where_it_is_being_computed():

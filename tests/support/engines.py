@@ -54,7 +54,9 @@ class Pair:
         self.decode = DecodeEngine(make_runner(folder, **options), _Link(self, "decode"), TIMEOUT)
         self.decode.steps_ahead = steps_ahead
 
-    def submit(self, tokens, count, *, hand_off=False, output=(), score_from=None, **sampling):
+    def submit(
+        self, tokens, count, *, hand_off=False, output=(), score_from=None, holder=None, **sampling
+    ):
         request = Generate(
             next(self._ids),
             b"root",
@@ -63,6 +65,7 @@ class Pair:
             Sampling(max_tokens=count, **sampling),
             "prefill" if hand_off else None,
             score_from,
+            holder,
         )
         self.decode.handle(GATEWAY, request)
         return request.id

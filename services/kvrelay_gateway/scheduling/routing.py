@@ -9,13 +9,14 @@ then spreads.
 """
 
 from collections.abc import Sequence
+from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from kvrelay.options import GatewayOptions
 from kvrelay.protocol.messages import Generate, Holder
-from kvrelay.radix.names import count_held
+from kvrelay.radix.names import count_held, reusable_pages
 from kvrelay_gateway.scheduling.job import Job
 from kvrelay_gateway.scheduling.workers import WorkerView
 
@@ -66,11 +67,9 @@ def choose_route(
 ) -> Route | None:
     if not (candidates := _by_load(job, [each for each in decodes if has_room(each, job)])):
         return None
-    holding = None
-    if fetch_cost < 1:
-        holding = _best_holding(job, [*prefills, *decodes], at_least=candidates[0][1])
+    holding = _best_holding(job, [*prefills, *decodes]) if fetch_cost < 1 else None
     # A job that may be what kills workers is kept away from the prefill workers.
-    able = [] if job.is_suspect else [each for each in prefills if _can_prefill(each, job)]
+    able = [] if job.is_suspect else _able_to_prefill(job, prefills)
     fetchable = job.num_reusable if able else holding.pages if holding else 0
     decode = _cheapest(job, candidates, fetchable, fetch_cost)
 
@@ -127,19 +126,21 @@ def _route_with_prefill(
 
 def _by_load(job: Job, workers: Sequence[WorkerView]) -> _Ranked:
     """Least loaded first. Equals take turns, so that every pool gets used."""
+    pages, page_size = len(job.names), job.page_size
 
     def load(worker: WorkerView) -> float:
         others, capacity = worker.status.others, worker.capacity
         free_pages = capacity.pages + capacity.host_pages - len(worker.cached)
         cost = BACKLOG_COST * (worker.backlog_tokens + others.backlog_tokens)
-        cost += EVICTION_COST * job.page_size * max(0, len(job.names) - free_pages)
+        if pages > free_pages:
+            cost += EVICTION_COST * page_size * (pages - free_pages)
         if worker.info.role == "decode":
             cost += TOKENS_PER_STREAM * (len(worker.jobs) + others.sequences)
-            cost += CONTEXT_COST * job.page_size * (worker.stream_pages + others.stream_pages)
+            cost += CONTEXT_COST * page_size * (worker.stream_pages + others.stream_pages)
         return cost
 
-    ranked = [(load(worker), worker) for worker in workers]
-    return sorted(ranked, key=lambda entry: (entry[0], entry[1].last_chosen))
+    in_turn = sorted(workers, key=attrgetter("last_chosen"))
+    return sorted(zip(map(load, in_turn), in_turn, strict=True), key=itemgetter(0))
 
 
 def _cheapest(job: Job, ranked: _Ranked, fetchable_pages: int, fetch_cost: float) -> WorkerView:
@@ -151,20 +152,26 @@ def _cheapest(job: Job, ranked: _Ranked, fetchable_pages: int, fetch_cost: float
         to_compute = min(missing, job.tokens_after(fetchable_pages))
         return load + to_compute + fetch_cost * (missing - to_compute)
 
-    # Only a worker that holds more than the least loaded one can beat it: one lookup tells.
-    if (least := job.pages_in(ranked[0][1])) == job.num_reusable:
-        return ranked[0][1]
-    rivals = [entry for entry in ranked if job.names[least] in entry[1]]
-    return min([ranked[0], *rivals], key=cost)[1]
+    # A worker can win only by holding more than all with less load, and one lookup tells that.
+    rivals, most, reusable = [], -1, job.num_reusable
+    for entry in ranked:
+        if most < 0 or job.names[most] in entry[1]:
+            rivals.append(entry)
+            if (most := job.pages_in(entry[1])) == reusable:
+                break
+    return min(rivals, key=cost)[1]
 
 
-def _best_holding(job: Job, workers: Sequence[WorkerView], at_least: WorkerView) -> Holding | None:
+def _best_holding(job: Job, workers: Sequence[WorkerView]) -> Holding | None:
     """The longest prefix that is really cached. Pages that are only booked cannot be fetched."""
-    if (least := job.pages_in(at_least.cached)) == job.num_reusable:
+    most, reusable = 0, job.num_reusable
+    for worker in workers:
+        if most < reusable and job.names[most] in worker.cached:
+            most = job.pages_in(worker.cached)
+    if not most:
         return None
-    name = job.names[least]
-    holdings = [Holding(each, job.pages_in(each.cached)) for each in workers if name in each.cached]
-    return max(holdings, key=lambda each: (each.pages, -len(each.worker.jobs)), default=None)
+    holders = [each for each in workers if job.names[most - 1] in each.cached]
+    return Holding(min(holders, key=lambda each: len(each.jobs)), most)
 
 
 def _if_worth_fetching(
@@ -174,8 +181,9 @@ def _if_worth_fetching(
     return holding if gain > fetcher.capacity.local_prefill_tokens else None
 
 
-def _can_prefill(worker: WorkerView, job: Job) -> bool:
-    return (job.length - 1) // job.page_size * job.page_size <= worker.max_length(job.page_size)
+def _able_to_prefill(job: Job, prefills: Sequence[WorkerView]) -> list[WorkerView]:
+    tokens = reusable_pages(job.length, job.page_size) * job.page_size
+    return [each for each in prefills if tokens <= each.max_length(job.page_size)]
 
 
 def _all_behind(ranked: _Ranked) -> bool:

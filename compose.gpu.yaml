@@ -1,0 +1,28 @@
+# docker compose -f compose.yaml -f compose.gpu.yaml up
+#
+# Both roles share GPU 0 unless PREFILL_GPU and DECODE_GPU say otherwise. The fractions are for each
+# worker, so those of the workers on one card must add up to less than 1.
+services:
+  prefill:
+    environment:
+      KVRELAY_DEVICE: cuda
+      KVRELAY_GPU_MEMORY_FRACTION: ${PREFILL_GPU_FRACTION:-0.35}
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              device_ids: ["${PREFILL_GPU:-0}"]
+              capabilities: [gpu]
+
+  decode:
+    environment:
+      KVRELAY_DEVICE: cuda
+      KVRELAY_GPU_MEMORY_FRACTION: ${DECODE_GPU_FRACTION:-0.55}
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - driver: nvidia
+              device_ids: ["${DECODE_GPU:-0}"]
+              capabilities: [gpu]
