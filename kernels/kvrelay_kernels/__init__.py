@@ -53,6 +53,9 @@ class Kernels(Protocol):
     def scatter_pages(self, pool: Tensor, pages: Tensor, data: Tensor) -> None:
         """The inverse of `gather_pages`."""
 
+    def apply_masks(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        """Sets row `rows[i]` to minus infinity where a token's bit in int32 `masks[i]` is 0."""
+
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         """Draws a token from each row of float32 logits; a pure function of its arguments."""
 

@@ -12,6 +12,7 @@ from kvrelay import __version__
 from kvrelay.errors import StartupError
 from kvrelay.options import (
     ClusterOptions,
+    DecodeOptions,
     EngineOptions,
     GatewayOptions,
     JoinOptions,
@@ -38,14 +39,14 @@ _WORKER: Flags = {
 SERVICES: dict[str, tuple[str, Flags]] = {
     "serve": (
         "run a gateway with prefill and decode workers, and restart any that dies",
-        {ClusterOptions: None, GatewayOptions: None, EngineOptions: None},
+        {ClusterOptions: None, GatewayOptions: None, EngineOptions: None, DecodeOptions: None},
     ),
     "gateway": (
         "run one gateway of a cluster",
         {JoinOptions: None, GatewayOptions: None, ClusterOptions: _TIMEOUTS},
     ),
     "prefill": ("run one prefill worker of a cluster", _WORKER),
-    "decode": ("run one decode worker of a cluster", _WORKER),
+    "decode": ("run one decode worker of a cluster", _WORKER | {DecodeOptions: None}),
 }
 
 
@@ -85,13 +86,19 @@ def main() -> None:
 
 def _run_command(args: argparse.Namespace) -> None:
     def read(options: type[O]) -> O:
-        return read_options(options, args, os.environ, SERVICES[args.command][1][options])
+        return read_options(options, args, os.environ, SERVICES[args.command][1].get(options, ()))
 
     match args.command:
         case "secret":
             write_secret(args.file)
         case "serve":
-            serve(args.model, read(ClusterOptions), read(GatewayOptions), read(EngineOptions))
+            serve(
+                args.model,
+                read(ClusterOptions),
+                read(GatewayOptions),
+                read(EngineOptions),
+                read(DecodeOptions),
+            )
         case "gateway":
             run_gateway_role(
                 args.model, read(JoinOptions), read(ClusterOptions), read(GatewayOptions)
@@ -104,5 +111,6 @@ def _run_command(args: argparse.Namespace) -> None:
                 read(ClusterOptions),
                 read(ListenOptions),
                 read(EngineOptions),
+                read(DecodeOptions),
                 read(GatewayOptions).max_model_len,
             )

@@ -6,6 +6,7 @@ import os
 import resource
 from collections.abc import Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 from msgspec.structs import replace
@@ -53,7 +54,7 @@ async def run_service(name: str, spec: GatewaySpec | WorkerSpec, directory: Dire
         from kvrelay_decode.engine import DecodeEngine
         from kvrelay_prefill.engine import PrefillEngine
 
-        engine = PrefillEngine if spec.role == "prefill" else DecodeEngine
+        engine = PrefillEngine if spec.role == "prefill" else partial(DecodeEngine.equipped, spec)
         await Worker(spec, engine).run(name, directory)
 
 

@@ -11,6 +11,7 @@ from kvrelay.directory.redis import RedisDirectory
 from kvrelay.engine.spec import WorkerSpec
 from kvrelay.options import (
     ClusterOptions,
+    DecodeOptions,
     EngineOptions,
     GatewayOptions,
     JoinOptions,
@@ -18,7 +19,7 @@ from kvrelay.options import (
 )
 from kvrelay.protocol.addresses import bind
 from kvrelay.protocol.messages import Role
-from kvrelay_cli.models import prepare_model
+from kvrelay_cli.models import prepare_draft, prepare_model
 from kvrelay_cli.placement import place, redis_host
 from kvrelay_cli.process import (
     ENVIRONMENT,
@@ -58,6 +59,7 @@ def run_worker_role(
     cluster: ClusterOptions,
     listen: ListenOptions,
     options: EngineOptions,
+    decode: DecodeOptions,
     max_model_len: int | None,
 ) -> NoReturn:
     _prepare_process()
@@ -74,6 +76,8 @@ def run_worker_role(
         cluster=cluster,
         listen=listen,
         credentials=credentials,
+        decode=decode,
+        draft=prepare_draft(decode, config, with_weights=with_weights),
     )
     # In containers, the pid and even the host name repeat from one worker to the next.
     _run(f"{role}-{secrets.token_hex(4)}", spec, join)

@@ -8,12 +8,12 @@ import socket
 
 from kvrelay.engine.memory import GpuShare
 from kvrelay.engine.spec import WorkerSpec
-from kvrelay.options import ClusterOptions, EngineOptions, GatewayOptions
+from kvrelay.options import ClusterOptions, DecodeOptions, EngineOptions, GatewayOptions
 from kvrelay.protocol.addresses import bind, join_address
 from kvrelay.protocol.auth import Credentials
 from kvrelay.protocol.messages import Role
 from kvrelay_cli.child import Launch
-from kvrelay_cli.models import prepare_model
+from kvrelay_cli.models import prepare_draft, prepare_model
 from kvrelay_cli.process import allow_many_connections, settle_policy
 from kvrelay_cli.secret import new_secret
 from kvrelay_cli.supervisor import Supervisor
@@ -25,9 +25,13 @@ LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def serve(
-    model: str, cluster: ClusterOptions, gateway: GatewayOptions, engine: EngineOptions
+    model: str,
+    cluster: ClusterOptions,
+    gateway: GatewayOptions,
+    engine: EngineOptions,
+    decode: DecodeOptions | None = None,
 ) -> None:
-    gateway = settle_policy(gateway)
+    gateway, decode = settle_policy(gateway), decode or DecodeOptions()
     credentials = Credentials(new_secret())  # keeps out the host's other users
     allow_many_connections()
     with (
@@ -36,6 +40,7 @@ def serve(
     ):
         with_weights = engine.load_format != "dummy"
         folder, config = prepare_model(model, gateway.max_model_len, with_weights=with_weights)
+        draft = prepare_draft(decode, config, with_weights=with_weights)
         name = gateway.served_model_name or model
         directory = f"tcp://127.0.0.1:{registry.getsockname()[1]}"
         ready_reader, ready_writer = os.pipe()
@@ -61,6 +66,8 @@ def serve(
                 gpu_share=share,
                 cluster=cluster,
                 credentials=credentials,
+                decode=decode,
+                draft=draft,
             )
             launches += [Launch(f"{role}-{index}", worker, directory) for index in range(count)]
 

@@ -1,66 +1,97 @@
 """A request's life on a decode worker.
 
-1. `Generate` queues it. It is admitted with room for all its tokens, reusing cached pages.
+1. `Generate` queues it, once a thread has compiled its grammar, if it has one. It is admitted with
+   room for all its tokens, reusing cached pages.
 2. If more than a short remainder is missing, the full pages are fetched: from a worker that holds
    them, or from a prefill worker, or from a spare one if that fails.
-3. Steps compute the rest, the prompt's tail at least, and then sample a token each.
-4. Tokens are committed and sent to the gateway, until a stop token, the limit or `Cancel`.
+3. Steps compute the rest, the prompt's tail at least, and then sample a token each, and one more
+   after each proposed token.
+4. Tokens are committed, with any run that the grammar then forces, and sent to the gateway, until
+   a stop token, the grammar's end, the limit or `Cancel`.
 
 On a GPU, a step is launched before the previous one's tokens have reached the host: it takes them
 from the device, through placeholders. A sequence that turns out to have stopped wastes one row.
+Grammars, processors and drafts need the tokens themselves, so their steps are read at once.
 """
 
-from dataclasses import dataclass, field
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
 
 import numpy as np
+from msgspec.structs import replace
 from torch import Tensor
 
 from kvrelay.engine.core import Engine
 from kvrelay.engine.device import Fence, upload
-from kvrelay.engine.memory import SCORED_ROWS
+from kvrelay.engine.memory import SCORED_ROWS, max_sampled_rows
 from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.scheduler import Chunk
+from kvrelay.engine.spec import WorkerSpec
+from kvrelay.grammar import GrammarError
 from kvrelay.protocol.messages import (
     Cancel,
     Generate,
     Message,
+    Origin,
     Peer,
     PeerGone,
     Sampling,
+    Status,
     Update,
     Updates,
 )
 from kvrelay.transfer.link import Link
+from kvrelay_decode.constraint import Constraint
+from kvrelay_decode.faults import RequestFault
 from kvrelay_decode.generation import Generation
 from kvrelay_decode.logprobs import PendingLogprobs
+from kvrelay_decode.processors import make_processor
+from kvrelay_decode.proposals import Plan, propose
+from kvrelay_decode.results import Step, commit_step
+from kvrelay_decode.rows import PendingMasks
 from kvrelay_decode.sampler import PendingSamples
+from kvrelay_decode.toolkit import Toolkit, load_toolkit
 
-
-@dataclass
-class _Step:
-    """A launched step, whose results are still on their way."""
-
-    generations: list[Generation]
-    fence: Fence
-    samples: PendingSamples | None = None
-    scores: list[tuple[Generation, PendingLogprobs]] = field(default_factory=list)
-    prompts_only: list[Generation] = field(default_factory=list)  # done, and wanting no token
+COMPILE_THREADS = 2  # so that one slow grammar holds up no other
 
 
 class DecodeEngine(Engine[Generation]):
-    def __init__(self, runner: ModelRunner, link: Link, transfer_timeout: float) -> None:
+    def __init__(
+        self,
+        runner: ModelRunner,
+        link: Link,
+        transfer_timeout: float,
+        toolkit: Toolkit | None = None,
+    ) -> None:
         super().__init__(runner, link, transfer_timeout)
         # On CPU a launch is the work itself, so stepping ahead would only delay tokens.
         self.steps_ahead = runner.device.type == "cuda"
+        self.compiling: dict[Generation, Future[Constraint]] = {}
+        self._toolkit = toolkit or Toolkit()
+        self._compile_threads = ThreadPoolExecutor(COMPILE_THREADS, thread_name_prefix="grammar")
+        self._mask_thread = ThreadPoolExecutor(1, thread_name_prefix="masks")
         self._generations: dict[tuple[Peer, int], Generation] = {}
-        self._in_flight: _Step | None = None
+        self._in_flight: Step | None = None
         self._warm_up_sampler()
+
+    @classmethod
+    def equipped(cls, spec: WorkerSpec, runner: ModelRunner, link: Link, timeout: float) -> Self:
+        return cls(runner, link, timeout, load_toolkit(spec, runner))
+
+    @property
+    def is_idle(self) -> bool:
+        return super().is_idle and not self.compiling
+
+    def status(self) -> Status:
+        return replace(super().status(), processors=tuple(self._toolkit.processors))
 
     def handle(self, peer: Peer, message: Message | PeerGone, data: Tensor | None = None) -> None:
         match message:
             case Generate():
-                if fault := self._add(peer, message):
-                    self.link.send(peer, Updates([Update(message.id, error=fault)]))
+                try:
+                    self._add(peer, message)
+                except RequestFault as fault:
+                    self.link.send(peer, Updates([fault.update(message.id)]))
             case Cancel():
                 if generation := self._generations.get((peer, message.id)):
                     self._finish(generation)
@@ -72,63 +103,100 @@ class DecodeEngine(Engine[Generation]):
             case _:
                 super().handle(peer, message, data)
 
-    def _add(self, gateway: Peer, request: Generate) -> str | None:
+    def _add(self, gateway: Peer, request: Generate) -> None:
         generation = Generation(gateway, request, self.runner.page_size)
-        sampling = request.sampling
+        sampling, toolkit = request.sampling, self._toolkit
         tokens = [*request.tokens, *sampling.logit_bias, *sampling.stop_tokens]
         if fault := self._find_fault(tokens, generation.max_length):
-            return fault
+            raise RequestFault(fault)
         if not request.prompt_len <= len(request.tokens) <= generation.gap:
-            return "the tokens do not fit the prompt's length and the limit"
+            raise RequestFault("the tokens do not fit the prompt's length and the limit")
         if (gateway, request.id) in self._generations:
-            return "its id is in use"
+            raise RequestFault("its id is in use")
+        generation.tokenizer, generation.jumps = toolkit.tokenizer, toolkit.jumps_forward
+        for call in sampling.processors:
+            generation.processors.append((call.name, make_processor(toolkit.processors, call)))
+
+        if sampling.grammar is None:
+            self.scheduler.add(generation)
+        elif toolkit.grammars:
+            output = request.tokens[request.prompt_len :]
+            future = self._compile_threads.submit(toolkit.grammars.start, sampling.grammar, output)
+            future.add_done_callback(lambda _: self.wake())
+            self.compiling[generation] = future
+        else:
+            raise RequestFault("this engine has no tokenizer for grammars")
         self._generations[gateway, request.id] = generation
-        self.scheduler.add(generation)
-        return None
+
+    def _prepare(self) -> None:
+        for generation in [each for each, future in self.compiling.items() if future.done()]:
+            try:
+                generation.constraint = self.compiling[generation].result()
+            except GrammarError as error:
+                self._finish(generation)
+                update = RequestFault(str(error), "grammar").update(generation.id)
+                self.link.send(generation.gateway, Updates([update]))
+            else:
+                del self.compiling[generation]
+                self.scheduler.add(generation)
 
     def _finish(self, generation: Generation) -> None:
         generation.is_finished = True
         del self._generations[generation.gateway, generation.id]
-        self._remove(generation)
+        if compiling := self.compiling.pop(generation, None):
+            compiling.cancel()
+        else:
+            self._remove(generation)
+        if self._toolkit.speculator:
+            self._toolkit.speculator.forget(generation)
 
     def _on_admit(self, sequence: Generation) -> None:
         self.importer.fetch_next(sequence)
 
     def _run(self, chunks: list[Chunk[Generation]]) -> bool:
-        launched = self._launch_step(chunks) if chunks else None
-        due = launched
-        if self.steps_ahead:
-            due, self._in_flight = self._in_flight, launched
-        if due:
-            self._commit_step(due)
+        launched = self._launch_step(self._propose(chunks)) if chunks else None
+        due = [self._in_flight] if self._in_flight else []
+        self._in_flight = launched
+        if launched and (launched.plan.is_urgent or not self.steps_ahead):
+            due.append(launched)
+            self._in_flight = None
+        for step in due:
+            self._commit_step(step)
         return bool(launched or due)
 
-    def _launch_step(self, chunks: list[Chunk[Generation]]) -> _Step:
+    def _propose(self, chunks: list[Chunk[Generation]]) -> Plan:
+        capacity, speculator = self.runner.capacity, self._toolkit.speculator
+        rows = max_sampled_rows(capacity.sequences)
+        return propose(chunks, self.scheduler, speculator, capacity.step_tokens, rows)
+
+    def _launch_step(self, plan: Plan) -> Step:
+        masks = None
+        if any(row.generation.constraint for row in plan.rows):
+            masks = PendingMasks(plan.rows, self.runner.config.vocab_size, self._mask_thread)
         previous = self._in_flight and self._in_flight.samples
         sampled = previous.tokens if previous else None
-        hidden = self._launch(chunks, sampled)
-        step = _Step([chunk.sequence for chunk in chunks], Fence(hidden.device))
+        hidden = self._launch(plan.chunks, sampled)
+        step = Step(plan, Fence(hidden.device))
 
-        to_sample, last_rows, end_row = [], [], 0
-        for generation, start, end in chunks:
+        end_row = 0
+        for generation, start, end in plan.chunks:
             end_row += end - start
             if generation.next_scored < generation.prompt_len:
                 self._score(step, generation, hidden[end_row - (end - start) : end_row], start)
-            if end == len(generation.tokens):
-                if generation.is_growing:
-                    to_sample.append(generation)
-                    last_rows.append(end_row - 1)
-                else:
-                    step.prompts_only.append(generation)
-        if to_sample:
-            if len(to_sample) < len(hidden):
-                hidden = hidden[upload(last_rows, np.int64, hidden.device)]
-            step.samples = PendingSamples(self.runner.model, hidden, to_sample, sampled)
-            for row, generation in enumerate(to_sample):
-                generation.tokens.append(~row)
+            if end == len(generation.tokens) and not generation.is_growing:
+                step.prompts_only.append(generation)
+        if plan.rows:
+            if len(plan.rows) < len(hidden):
+                hidden = hidden[upload(plan.hidden_rows, np.int64, hidden.device)]
+            generations, lengths = map(list, zip(*plan.rows, strict=True))
+            model = self.runner.model
+            step.samples = PendingSamples(model, hidden, generations, sampled, lengths, masks)
+            for row, (generation, length) in enumerate(plan.rows):
+                if length == len(generation.tokens):
+                    generation.tokens.append(~row)
         return step
 
-    def _score(self, step: _Step, generation: Generation, hidden: Tensor, start: int) -> None:
+    def _score(self, step: Step, generation: Generation, hidden: Tensor, start: int) -> None:
         """Launches logprobs of the prompt tokens that follow `hidden`'s, which begin at `start`."""
         end = min(start + len(hidden) + 1, generation.prompt_len)
         while (first := generation.next_scored) < end:
@@ -138,27 +206,14 @@ class DecodeEngine(Engine[Generation]):
             counts = [generation.sampling.top_logprobs] * len(tokens)
             step.scores.append((generation, PendingLogprobs(logits, tokens, counts)))
 
-    def _commit_step(self, step: _Step) -> None:
-        step.fence.wait()
-        for generation in step.generations:
-            generation.steps += 1
-        for generation, scores in step.scores:
-            assert generation.prompt_logprobs is not None
-            generation.prompt_logprobs += scores.wait()
-        news = [
-            (generation, generation.commit(token, logprob))
-            for generation, token, logprob in (step.samples.wait() if step.samples else [])
-            if not generation.is_finished
-        ]
-        news += [
-            (generation, generation.update([], None, "length"))
-            for generation in step.prompts_only
-            if not generation.is_finished
-        ]
+    def _commit_step(self, step: Step) -> None:
         by_gateway: dict[Peer, list[Update]] = {}
-        for generation, update in news:
-            by_gateway.setdefault(generation.gateway, []).append(update)
-            if update.finish_reason:
+        for generation, updates in commit_step(step, self.runner.capacity.step_tokens).items():
+            if (drafted := updates[0].drafted) and self._toolkit.speculator:
+                accepted = updates[0].origins.count(Origin.DRAFTED)
+                self._toolkit.speculator.record(generation, drafted, accepted)
+            by_gateway.setdefault(generation.gateway, []).extend(updates)
+            if generation.is_finished:
                 self._finish(generation)
         # First, so that a gateway never sees a request end before it knows of its pages.
         self._report_cache_changes()
@@ -166,10 +221,14 @@ class DecodeEngine(Engine[Generation]):
             self.link.send(gateway, Updates(updates))
 
     def _warm_up_sampler(self) -> None:
+        model = self.runner.model
         hidden = self.runner.pool.new_zeros(1, self.runner.config.hidden_size)
         elaborate = Sampling(
             max_tokens=1, temperature=1, top_p=0.5, repetition_penalty=2, top_logprobs=1
         )
         for sampling in (Sampling(max_tokens=1), elaborate):
             row = Generation(b"", Generate(0, b"", [0], 1, sampling), self.runner.page_size)
-            PendingSamples(self.runner.model, hidden, [row], None).wait()
+            PendingSamples(model, hidden, [row], None).wait()
+        mask = np.ones((1, -(-self.runner.config.vocab_size // 32)))
+        arguments = (upload(each, np.int32, hidden.device) for each in ([0], mask))
+        model.kernels.apply_masks(model.logits(hidden), *arguments)

@@ -1,8 +1,26 @@
-"""One choice of one request, and the one function through which its tokens are committed."""
+"""One choice of one request, and the one function through which its tokens are committed.
+
+During a step, `tokens` may go on past the committed ones: with proposals, which are forced or
+drafted tokens that the step also runs, and then with a placeholder for the last token it samples.
+"""
+
+from collections.abc import Collection
+
+from tokenizers import Tokenizer
 
 from kvrelay.engine.sequence import Sequence, Source
-from kvrelay.protocol.messages import FinishReason, Generate, Logprob, Peer, PromptReport, Update
+from kvrelay.processors import Context, LogitsProcessor
+from kvrelay.protocol.messages import (
+    FinishReason,
+    Generate,
+    Logprob,
+    Origin,
+    Peer,
+    PromptReport,
+    Update,
+)
 from kvrelay.radix.names import reusable_pages
+from kvrelay_decode.constraint import Constraint, Masks
 
 
 class Generation(Sequence):
@@ -23,6 +41,10 @@ class Generation(Sequence):
         # The first prompt position whose logprob has not been launched yet.
         self.next_scored = request.score_from or request.prompt_len
         self.prompt_logprobs: list[Logprob] | None = [] if request.score_from else None
+        self.constraint: Constraint | None = None
+        self.jumps = False  # over runs that its constraint forces
+        self.processors: list[tuple[str, LogitsProcessor]] = []
+        self.tokenizer: Tokenizer | None = None  # for the processors
         self._has_reported = False
 
     @property
@@ -36,21 +58,73 @@ class Generation(Sequence):
         return len(self.tokens) < self.max_length
 
     @property
+    def is_streaming(self) -> bool:
+        return self._has_reported and not self.preemptions
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether the host must see each token before the next can be sampled."""
+        return bool(self.constraint or self.processors)
+
+    @property
+    def forced(self) -> list[int]:
+        """The run that it can jump over now."""
+        return self.constraint.forced if self.constraint and self.jumps else []
+
+    @property
+    def needs_every_logit(self) -> bool:
+        """If so, forced tokens wait for theirs, as drafts do."""
+        return self.sampling.top_logprobs is not None or bool(self.processors)
+
+    @property
     def reusable_names(self) -> list[bytes]:
         is_scoring = self.next_scored < self.prompt_len
         first_predicted = self.next_scored if is_scoring else self.num_committed
         return self.names[: reusable_pages(first_predicted, self.page_size)]
 
+    def context(self, length: int) -> Context:
+        assert self.tokenizer is not None
+        tokens = self.tokens
+        return Context(tokens[: self.prompt_len], tokens[self.prompt_len : length], self.tokenizer)
+
+    def fill_masks(self, masks: Masks) -> None:
+        """A row for the next token, and one after each proposal."""
+        assert self.constraint is not None
+        stops, start = self.sampling.stop_tokens, self.num_committed
+        ignored_ends = self.constraint.eos_tokens - stops
+
+        def avoided(row: int) -> Collection[int]:
+            is_early = start + row - self.prompt_len < self.sampling.min_tokens
+            return ignored_ends | stops if is_early else ignored_ends
+
+        self.constraint.fill_masks(masks, self.tokens[start : start + len(masks) - 1], avoided)
+
     def commit(self, token: int, logprob: Logprob | None) -> Update:
-        """Makes the oldest placeholder a real token, and applies the stop rules."""
-        self.tokens[self.num_committed] = token
+        """Makes `token` the next real one, and applies the stop rules. May raise GrammarError.
+
+        If another was proposed in its place, that proposal and all after it are dropped.
+        """
+        at, origin = self.num_committed, Origin.FORCED if self.forced else Origin.SAMPLED
+        if self.constraint:
+            self.constraint.consume(token)
+        if at == len(self.tokens):
+            self.tokens.append(token)
+        elif self.tokens[at] == token:
+            origin = origin or Origin.DRAFTED
+        elif self.tokens[at] >= 0:
+            del self.tokens[at + 1 :]
+            self.num_computed = min(self.num_computed, at)
+        self.tokens[at] = token
         self.num_committed += 1
+
         reason: FinishReason | None = None
-        if token in self.sampling.stop_tokens:
+        if token in self.sampling.stop_tokens or (self.constraint and self.constraint.is_complete):
             reason = "stop"
         elif self.num_committed == self.max_length:
             reason = "length"
-        return self.update([token], [logprob] if logprob else None, reason)
+        update = self.update([token], [logprob] if logprob else None, reason)
+        update.origins = [origin]
+        return update
 
     def update(
         self, tokens: list[int], logprobs: list[Logprob] | None, reason: FinishReason | None

@@ -13,18 +13,25 @@ from torch import Tensor
 from kvrelay.engine.device import upload
 from kvrelay.engine.runner import resolve_placeholders
 from kvrelay_decode.generation import Generation
+from kvrelay_decode.rows import Row
 
 
-def edit_logits(logits: Tensor, rows: list[Generation], sampled: Tensor | None) -> Tensor:
-    """Returns `logits` itself if no row asks for an edit. `sampled` is the previous step's."""
+def edit_logits(
+    logits: Tensor, rows: list[Generation], sampled: Tensor | None, lengths: list[int] | None = None
+) -> Tensor:
+    """Returns `logits` itself if no row asks for an edit. `sampled` is the previous step's.
+
+    A row sees only the first of its generation's tokens that `lengths` gives.
+    """
+    views = list(map(Row, rows, lengths or [len(each.tokens) for each in rows]))
     penalized = [row for row, each in enumerate(rows) if _has_penalty(each)]
-    biases = [(row, *edit) for row, each in enumerate(rows) for edit in _biases(each).items()]
+    biases = [(row, *edit) for row, view in enumerate(views) for edit in _biases(*view).items()]
     if not penalized and not biases:
         return logits
     logits = logits.clone()
     if penalized:
         index = upload(penalized, np.int64, logits.device)
-        logits[index] = _penalize(logits[index], [rows[row] for row in penalized], sampled)
+        logits[index] = _penalize(logits[index], [views[row] for row in penalized], sampled)
     if biases:
         cells = [row * logits.shape[1] + token for row, token, _ in biases]
         values = upload([bias for _, _, bias in biases], np.float32, logits.device)
@@ -39,21 +46,22 @@ def _has_penalty(generation: Generation) -> bool:
     )
 
 
-def _biases(generation: Generation) -> dict[int, float]:
+def _biases(generation: Generation, length: int) -> dict[int, float]:
     sampling = generation.sampling
-    if len(generation.tokens) - generation.prompt_len < sampling.min_tokens:
+    # A grammar that has nothing but an end left must be let end, so its mask sees to this.
+    if length - generation.prompt_len < sampling.min_tokens and not generation.constraint:
         return sampling.logit_bias | dict.fromkeys(sampling.stop_tokens, -math.inf)
     return sampling.logit_bias
 
 
-def _penalize(logits: Tensor, rows: list[Generation], sampled: Tensor | None) -> Tensor:
+def _penalize(logits: Tensor, rows: list[Row], sampled: Tensor | None) -> Tensor:
     """Repetition counts the prompt, as in transformers; the other two do not, as at OpenAI."""
     settings = [
         (each.repetition_penalty, each.presence_penalty, each.frequency_penalty)
-        for each in (row.sampling for row in rows)
+        for each in (row.generation.sampling for row in rows)
     ]
     repetition, presence, frequency = upload(settings, np.float32, logits.device).split(1, dim=1)
-    if any(row.sampling.repetition_penalty != 1 for row in rows):
+    if any(row.generation.sampling.repetition_penalty != 1 for row in rows):
         is_seen = _count_tokens(logits, rows, sampled, with_prompt=True) > 0
         penalized = torch.where(logits > 0, logits / repetition, logits * repetition)
         logits = torch.where(is_seen, penalized, logits)
@@ -62,9 +70,9 @@ def _penalize(logits: Tensor, rows: list[Generation], sampled: Tensor | None) ->
 
 
 def _count_tokens(
-    logits: Tensor, rows: list[Generation], sampled: Tensor | None, *, with_prompt: bool
+    logits: Tensor, rows: list[Row], sampled: Tensor | None, *, with_prompt: bool
 ) -> Tensor:
-    histories = [row.tokens[0 if with_prompt else row.prompt_len :] for row in rows]
+    histories = [each.tokens[0 if with_prompt else each.prompt_len : end] for each, end in rows]
     row_starts = np.repeat(np.arange(len(rows)) * logits.shape[1], list(map(len, histories)))
     tokens = upload(np.concatenate(histories), np.int32, logits.device)
     if sampled is not None:

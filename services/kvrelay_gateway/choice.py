@@ -1,12 +1,15 @@
 """One choice's output: from a worker's updates to the text and logprobs that a client sees."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from kvrelay.protocol.messages import FinishReason, Logprob, PromptReport, Update
+from kvrelay.protocol.messages import FinishReason, Logprob, Origin, PromptReport, Update
 from kvrelay_gateway.scheduling.job import Job
+from kvrelay_gateway.text.reasoning import ReasoningSplitter, Thinking
 from kvrelay_gateway.text.stream import Detokenizer, StopStrings
+from kvrelay_gateway.text.tool_calls import CallPiece, CallRules, ToolCallParser
 from kvrelay_gateway.text.vocabulary import Vocabulary
 
 
@@ -16,6 +19,8 @@ class TextRules:
     keep_stop: bool = False
     skip_special: bool = True
     starts_text: bool = False  # a chat reply does; a completion continues its prompt
+    thinking: Thinking | None = None  # None: reasoning is not looked for
+    calls: CallRules | None = None
 
 
 class ScoredToken(NamedTuple):
@@ -33,10 +38,14 @@ class Delta:
     texts: list[str] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     scored: list[ScoredToken] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
+    finish_reason: FinishReason | Literal["tool_calls"] | None = None
+    thoughts: list[str] = field(default_factory=list)
+    calls: list[CallPiece] = field(default_factory=list)
 
     def extend(self, later: "Delta") -> None:
         self.texts += later.texts
+        self.thoughts += later.thoughts
+        self.calls += later.calls
         self.tokens += later.tokens
         self.scored += later.scored
         self.finish_reason = later.finish_reason
@@ -48,6 +57,8 @@ class Choice:
     ) -> None:
         self.index, self.job = index, job
         self.num_tokens = 0
+        self.origins: Counter[Origin] = Counter()
+        self.num_drafted = 0
         self.is_finished = False
         self.report: PromptReport | None = None
         self.first_output_at = 0.0
@@ -57,6 +68,8 @@ class Choice:
             vocabulary, starts_text=rules.starts_text, skip_special=rules.skip_special
         )
         self._stops = StopStrings(rules.stop, keep_stop=rules.keep_stop)
+        self._reasoning = ReasoningSplitter(rules.thinking) if rules.thinking else None
+        self._calls = ToolCallParser(rules.calls) if rules.calls else None
 
     @property
     def steps(self) -> int:
@@ -76,23 +89,55 @@ class Choice:
                 self._echo_prompt(delta, update.prompt)
         self._latest[-1] = update
 
+        self.num_drafted += update.drafted
         sampling = self.job.sampling
         for at, token in enumerate(update.tokens):
             self.num_tokens += 1
+            self.origins[update.origins[at] if update.origins else Origin.SAMPLED] += 1
             delta.tokens.append(token)
             if update.logprobs:
                 offset = len(self._echo or "") + self._text.num_chars
                 delta.scored.append(ScoredToken(token, update.logprobs[at], offset))
             if token not in sampling.stop_tokens or self._rules.keep_stop:
                 may_stop = self.num_tokens > sampling.min_tokens
-                delta.texts.append(self._stops.push(self._text.push(token), may_stop=may_stop))
-            if self._stops.is_stopped:
+                self._sort(delta, self._stops.push(self._text.push(token), may_stop=may_stop))
+            if self._is_cut:
                 break
-        if update.finish_reason and not self._stops.is_stopped:
-            delta.texts += self._stops.push(self._text.flush()), self._stops.flush()
-        delta.finish_reason = "stop" if self._stops.is_stopped else update.finish_reason
+        if update.finish_reason and not self._is_cut:
+            self._sort(delta, self._stops.push(self._text.flush()) + self._stops.flush())
+        delta.finish_reason = "stop" if self._is_cut else update.finish_reason
         self.is_finished = delta.finish_reason is not None
+        if self.is_finished:
+            self._flush_parsers(delta)
         return delta
+
+    @property
+    def _is_cut(self) -> bool:
+        """Whether the text has ended the reply, of which the worker knows nothing."""
+        return self._stops.is_stopped or bool(self._calls and self._calls.is_full)
+
+    def _sort(self, delta: Delta, text: str) -> None:
+        """Into reasoning, content and tool calls."""
+        if self._reasoning:
+            thought, text = self._reasoning.push(text)
+            delta.thoughts.append(thought)
+        self._sort_answer(delta, text)
+
+    def _sort_answer(self, delta: Delta, text: str) -> None:
+        if self._calls:
+            text, pieces = self._calls.push(text)
+            delta.calls += pieces
+        delta.texts.append(text)
+
+    def _flush_parsers(self, delta: Delta) -> None:
+        if self._reasoning:
+            thought, text = self._reasoning.flush()
+            delta.thoughts.append(thought)
+            self._sort_answer(delta, text)
+        if calls := self._calls:
+            delta.texts.append(calls.flush())
+            if delta.finish_reason == "stop" and calls.num_calls and not calls.is_in_arguments:
+                delta.finish_reason = "tool_calls"
 
     def _echo_prompt(self, delta: Delta, report: PromptReport) -> None:
         if self._echo is None:

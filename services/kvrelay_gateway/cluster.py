@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from kvrelay.options import ClusterOptions, GatewayOptions
 from kvrelay.protocol.auth import NO_SECRET, Credentials
 from kvrelay.protocol.messages import Announce, Cancel, Fingerprint, PromptReport, Update, Updates
-from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.errors import ApiError, bad_field
 from kvrelay_gateway.metrics import GatewayMetrics
 from kvrelay_gateway.roster import TICK_SECONDS, Roster
 from kvrelay_gateway.scheduling.dispatcher import Dispatcher
@@ -40,6 +40,7 @@ class ServedModel(NamedTuple):
 
     fingerprint: Fingerprint
     pool_tokens: int  # the longest sequence that the smallest decode worker takes
+    processors: frozenset[str] = frozenset()
 
 
 @dataclass(eq=False)
@@ -172,8 +173,11 @@ class Cluster:
 
     def _on_update(self, ticket: Ticket, update: Update, now: float) -> None:
         job = ticket.job
+        if update.error and update.error_field:
+            self._fail(job, bad_field(update.error_field, update.error))
+            return
         if update.error:
-            self._fail(job, ApiError(500, f"the worker refused the request: {update.error}"))
+            self._fail(job, ApiError(500, f"the worker failed the request: {update.error}"))
             return
         if update.prompt:
             self._on_prompt_done(ticket, update.prompt, now)
@@ -208,7 +212,8 @@ class Cluster:
     def _measure_pools(self, fingerprint: Fingerprint) -> None:
         if decodes := self.dispatcher.ready("decode"):
             shortest = min(each.max_length(fingerprint.page_size) for each in decodes)
-            self._model = ServedModel(fingerprint, shortest)
+            offered = (name for each in decodes for name in each.status.processors)
+            self._model = ServedModel(fingerprint, shortest, frozenset(offered))
 
     def _fit_to_smaller_workers(self) -> None:
         """A job that was sized for workers that have left would block the queue for ever."""

@@ -23,6 +23,14 @@ class GatewayMetrics:
         self.queue_time = self._seconds("queue", "From arrival to dispatch")
         self.requests = self._counter("requests", "Accepted requests, by their end", "outcome")
         self.output_tokens = self._counter("output_tokens", "Tokens generated")
+        self.shortcuts = {
+            name: self._counter(name, meaning)
+            for name, meaning in {
+                "forced_tokens": "Tokens that a grammar forced and jump-forward emitted",
+                "drafted_tokens": "Tokens drafted; acceptance is accepted over drafted",
+                "accepted_tokens": "Drafted tokens that were accepted",
+            }.items()
+        }
         self.resumes = self._counter("resumes", "Choices moved off a lost decode worker")
         self._prompt_tokens = self._counter(
             "prompt_tokens", "Each choice's prompt tokens, by where their KV came from", "source"

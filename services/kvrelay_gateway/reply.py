@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any, Self
 
-from kvrelay.protocol.messages import PromptReport, Update
+from kvrelay.protocol.messages import Origin, PromptReport, Update
 from kvrelay_gateway.choice import Choice, Delta
 from kvrelay_gateway.cluster import Cluster, Ticket
 from kvrelay_gateway.errors import ApiError
@@ -26,6 +26,7 @@ class Reply:
         ]
         self._tickets = [Ticket(choice.job, partial(self._hear, choice)) for choice in choices]
         self._news: asyncio.Queue[tuple[Choice, Update | ApiError]] = asyncio.Queue()
+        self._first_news: asyncio.Future[Update | ApiError] = asyncio.Future()
         self._error: ApiError | None = None
 
     def __enter__(self) -> Self:
@@ -42,6 +43,8 @@ class Reply:
         job, tokens = self._choices[0].job, sum(choice.num_tokens for choice in self._choices)
         self._cluster.metrics.requests.labels(outcome).inc()
         self._cluster.metrics.output_tokens.inc(tokens)
+        for name, count in self._shortcuts().items():
+            self._cluster.metrics.shortcuts[name].inc(count)
         logger.info(
             "%s: %s after %.2f s, with %d tokens in and %d out%s",
             job.request_id,
@@ -49,11 +52,18 @@ class Reply:
             time.monotonic() - job.arrived_at,
             sum(len(group[0].job.prompt) for group in self._by_prompt),
             tokens,
-            f": {self._error}" if self._error else "",
+            f", status {self._error.status}" if self._error else "",  # its text may quote a user's
         )
 
     def _hear(self, choice: Choice, news: Update | ApiError) -> None:
         self._news.put_nowait((choice, news))
+        if not self._first_news.done():
+            self._first_news.set_result(news)
+
+    async def wait_until_taken(self) -> None:
+        if isinstance(news := await self._first_news, ApiError):
+            self._error = news
+            raise news
 
     async def deltas(self) -> AsyncIterator[tuple[Delta, bool]]:
         """Yields each delta, and whether it is the reply's last."""
@@ -99,12 +109,16 @@ class Reply:
             "decode_worker": tickets[0].decode_worker,
             "transferred_tokens": sum(_report(choice).transferred_tokens for choice in choices),
             "model_steps": max(choice.steps for choice in choices),
-            # Every token is sampled: there is no grammar to force one, and no draft.
-            "forced_tokens": 0,
-            "drafted_tokens": 0,
-            "accepted_tokens": 0,
+            **self._shortcuts(),
             "preemptions": sum(choice.preemptions for choice in choices),
             "resumes": max(ticket.resumes for ticket in tickets),
+        }
+
+    def _shortcuts(self) -> dict[str, int]:
+        return {
+            "forced_tokens": sum(choice.origins[Origin.FORCED] for choice in self._choices),
+            "drafted_tokens": sum(choice.num_drafted for choice in self._choices),
+            "accepted_tokens": sum(choice.origins[Origin.DRAFTED] for choice in self._choices),
         }
 
 

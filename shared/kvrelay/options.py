@@ -74,6 +74,25 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     )
 
 
+class DecodeOptions(Struct, frozen=True, kw_only=True):
+    """Decode workers"""
+
+    enable_jump_forward: Annotated[
+        bool,
+        flag("emit the tokens that a grammar forces at once", negations=("disable-jump-forward",)),
+    ] = True
+    speculative: Annotated[
+        str | None, flag("draft tokens: ngram, or a small model with the same tokenizer")
+    ] = None
+    speculative_tokens: Annotated[
+        Annotated[int, Meta(ge=1, le=64)] | None, flag("the longest draft; by default 8")
+    ] = None
+    logits_processor: Annotated[
+        tuple[Annotated[str, Meta(pattern=r"^[\w-]+=[\w.]+:[\w.]+$")], ...],
+        flag("NAME=module:Class offers a processor to requests; repeat it for several"),
+    ] = ()
+
+
 class GatewayOptions(Struct, frozen=True, kw_only=True):
     """Gateway"""
 

@@ -14,6 +14,7 @@ TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 VALID = {TEXT: {"prompt": "Hi"}, CHAT: {"messages": [{"role": "user", "content": "Hi"}]}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
+BROKEN_CALL = {"name": "f", "arguments": "{"}
 BAD_FIELDS = [
     *(
         (TEXT, field, value)
@@ -54,14 +55,34 @@ BAD_FIELDS = [
     (CHAT, "messages", [{"role": "user", "content": [IMAGE]}]),
     (CHAT, "chat_template_kwargs", {"chat_template": "{{ 7 * 7 }}"}),
     (CHAT, "chat_template_kwargs", {"deep": json.loads("[" * 600 + "]" * 600)}),
-    (CHAT, "response_format", {"type": "json_object"}),
-    (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}]),
+    (CHAT, "response_format", {"type": "yaml"}),
+    (CHAT, "response_format", {"type": "json_schema"}),
+    (CHAT, "json_schema", "{"),
+    (CHAT, "json_schema", False),
+    (CHAT, "json_schema", {"$ref": "file:///no/such/schema.json"}),
+    (CHAT, "json_schema", {"x": json.loads("[" * 200 + "]" * 200)}),
+    (TEXT, "tools", [{"type": "function", "function": {"name": "f"}}]),
+    (CHAT, "tools", [{"type": "function", "function": {"name": 'f"'}}]),
+    (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}] * 2),
+    (CHAT, "tools", [{"type": "custom", "custom": {"name": "f"}}]),
     (CHAT, "tool_choice", "required"),
-    (CHAT, "regex", "a+"),
-    (CHAT, "choices", ["a"]),
-    (CHAT, "grammar", "start: /a/"),
-    (CHAT, "structured_outputs", {"regex": "a"}),
+    (CHAT, "tool_choice", {"type": "function", "function": {"name": "f"}}),
+    (CHAT, "messages", [{"role": "assistant", "tool_calls": [{"function": BROKEN_CALL}]}]),
+    (CHAT, "regex", "(a"),
+    (CHAT, "regex", "(?=a)a"),
+    (CHAT, "regex", "a" * 600_000),
+    (CHAT, "choices", []),
+    (CHAT, "grammar", "start: missing"),
+    (CHAT, "grammar", "start: loop\nloop: loop"),
+    (CHAT, "grammar", "root ::= ("),
+    (CHAT, "structured_outputs", {}),
+    (CHAT, "structured_outputs", {"regex": "a", "choice": ["a"]}),
     (CHAT, "logits_processors", [{"name": "thinking_budget"}]),
+    (CHAT, "logits_processors", [{"name": "no_repeat_ngram", "args": {"size": 0}}]),
+    (CHAT, "logits_processors", [{"name": "os:system", "args": {}}]),
+    (CHAT, "logits_processors", [{"qualname": "os.system"}]),
+    (CHAT, "logits_processors", ["os.system"]),
+    (CHAT, "custom_logit_processor", "gASVAAAA"),
 ]
 BROKEN_BODIES = [b"", b"{", b"[]", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}']
 OVERGROWN_BODIES = [

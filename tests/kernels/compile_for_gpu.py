@@ -72,6 +72,8 @@ def main(capability, dtype, head_dim):
     def sample(rows, filters):
         batch = SamplingBatch(torch.ones(rows), torch.zeros(rows, dtype=torch.int64), filters)
         kernels.sample(torch.zeros(rows, config.vocab_size), batch)
+        masks = torch.zeros(rows, -(-config.vocab_size // 32), dtype=torch.int32)
+        kernels.apply_masks(torch.zeros(rows, config.vocab_size), masks[:, 0].clone(), masks)
 
     for spans in runner.warm_up_steps(512):
         runner.run(spans)

@@ -7,6 +7,7 @@ import pytest
 
 SHARED_MEMORY_KIB = {80: 163, 90: 227}
 KERNELS = {
+    "_apply_masks",
     "_add_rms_norm",
     "_attend",
     "_best_of_each_block",

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from llguidance.numpy import apply_token_bitmask_inplace
 from transformers import (
     MinPLogitsWarper,
     TemperatureLogitsWarper,
@@ -70,3 +71,17 @@ def test_draws_follow_transformers_distribution(setting):
     assert not shares[expected == 0].any()
     four_sigma = 4 * (expected * (1 - expected) / draws).sqrt()
     assert ((shares - expected).abs() <= four_sigma + 1 / draws).all()
+
+
+@pytest.mark.parametrize("vocab_size", [31, 4096, 9001])
+def test_masks_ban_what_llguidance_would_and_leave_other_rows_alone(device, vocab_size):
+    torch.manual_seed(0)
+    logits, rows = torch.randn(5, vocab_size), torch.tensor([4, 0, 2], dtype=torch.int32)
+    masks = torch.randint(-(2**31), 2**31, (3, -(-vocab_size // 32)), dtype=torch.int32)
+    expected = logits.clone()
+    for row, mask in zip(rows, masks, strict=True):
+        apply_token_bitmask_inplace(expected[row].numpy(), mask.numpy())
+    for kernels in (twins, triton_ops):
+        actual = logits.clone().to(device)
+        kernels.apply_masks(actual, rows.to(device), masks.to(device))
+        assert torch.equal(actual.cpu(), expected)

@@ -22,6 +22,7 @@ from tests.support.tools import RedisServer
 PRELOADED = [
     "kvrelay_cli.main",
     "kvrelay.engine.worker",
+    "kvrelay_decode.engine",
     "kvrelay_gateway.server",
     "transformers.models.auto.tokenization_auto",
     "transformers.models.llama.configuration_llama",

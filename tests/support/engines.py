@@ -2,28 +2,35 @@
 
 import itertools
 from collections import defaultdict, deque
+from concurrent.futures import wait
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.spec import WorkerSpec
 from kvrelay.engine.startup import start_runner
 from kvrelay.models.config import read_config
-from kvrelay.options import EngineOptions
+from kvrelay.options import DecodeOptions, EngineOptions
 from kvrelay.protocol.messages import Generate, Sampling, Updates, decode, encode
+from kvrelay_cli.models import prepare_draft
 from kvrelay_decode.engine import DecodeEngine
+from kvrelay_decode.toolkit import load_toolkit
 from kvrelay_prefill.engine import PrefillEngine
 
 TIMEOUT = 30.0
 GATEWAY = "gateway"
 
 
-def make_runner(folder, role="decode", **options) -> ModelRunner:
+def make_spec(folder, role="decode", **options):
     defaults = {"device": "cpu", "max_total_tokens": 2048, "local_prefill_tokens": 0}
     options = EngineOptions(**defaults | options)
-    config = read_config(Path(folder))
-    runner = start_runner(WorkerSpec(role=role, folder=folder, model=config, options=options))
+    return WorkerSpec(role=role, folder=folder, model=read_config(Path(folder)), options=options)
+
+
+def make_runner(folder, role="decode", **options) -> ModelRunner:
+    runner = start_runner(make_spec(folder, role, **options))
     runner.pool.fill_(float("nan"))  # so that reading KV that was never written shows
     return runner
 
@@ -41,7 +48,8 @@ class _Link:
 
 
 class Pair:
-    def __init__(self, folder, steps_ahead=False, prefill_options=None, **options):
+    def __init__(self, folder, steps_ahead=False, prefill_options=None, decode=None, **options):
+        """`decode` is the decode worker's own options, and gives it its toolkit."""
         self.wire = deque()
         self.sent = []
         self.held = []
@@ -51,7 +59,12 @@ class Pair:
         self._ids = itertools.count()
         prefill_runner = make_runner(folder, "prefill", **options | (prefill_options or {}))
         self.prefill = PrefillEngine(prefill_runner, _Link(self, "prefill"), TIMEOUT)
-        self.decode = DecodeEngine(make_runner(folder, **options), _Link(self, "decode"), TIMEOUT)
+        runner, self.toolkit = make_runner(folder, **options), None
+        if decode is not None:
+            spec, decode = make_spec(folder, **options), DecodeOptions(**decode)
+            draft = prepare_draft(decode, spec.model, with_weights=True)
+            self.toolkit = load_toolkit(replace(spec, decode=decode, draft=draft), runner)
+        self.decode = DecodeEngine(runner, _Link(self, "decode"), TIMEOUT, self.toolkit)
         self.decode.steps_ahead = steps_ahead
 
     def submit(
@@ -89,6 +102,7 @@ class Pair:
     def turn(self):
         """Each engine steps once. Returns whether anything is left to do."""
         is_busy = False
+        wait(self.decode.compiling.values())
         for engine in (self.decode, self.prefill):
             is_busy |= bool(self.wire)
             self.deliver()

@@ -2,11 +2,13 @@
 
 from kvrelay_kernels.triton_ops.attention import paged_attention
 from kvrelay_kernels.triton_ops.layers import add_rms_norm, rope_and_store, silu_and_multiply
+from kvrelay_kernels.triton_ops.masks import apply_masks
 from kvrelay_kernels.triton_ops.pages import gather_pages, scatter_pages
 from kvrelay_kernels.triton_ops.sampling import sample
 
 __all__ = [
     "add_rms_norm",
+    "apply_masks",
     "gather_pages",
     "paged_attention",
     "rope_and_store",

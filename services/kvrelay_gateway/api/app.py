@@ -19,6 +19,7 @@ from kvrelay_gateway.api.shapes import Shaper
 from kvrelay_gateway.cluster import Cluster
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.reply import Reply
+from kvrelay_gateway.structured.checker import GrammarChecker
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +35,7 @@ class Api:
         self.is_draining = False
         self.requests_in_flight = 0
         self._cluster, self._intake, self._api_keys = cluster, intake, api_keys
+        self._grammars = GrammarChecker(intake.lexicon())
         self._started = int(time.time())
         # Two lanes, so that megabytes of text never stand in front of an ordinary request.
         # One thread each keeps requests in their order of arrival.
@@ -111,10 +113,18 @@ class Api:
     ) -> web.StreamResponse:
         caller = Caller(self._cluster.check_open(), self._authenticate(request))
         order = await self._read(request, take, caller)
+        if order.grammar:
+            order.constrain(await self._grammars.check(order.grammar))
         shaper = Shaper(order, self._intake.name, self._intake.tokenizer.vocabulary)
         with Reply(self._cluster, order.choices, order.choices_per_prompt) as reply:
             if order.stream:
-                return await send_stream(request, reply, shaper, include_usage=order.include_usage)
+                return await send_stream(
+                    request,
+                    reply,
+                    shaper,
+                    include_usage=order.include_usage,
+                    may_be_refused=bool(order.choices[0].job.sampling.processors),
+                )
             return await send_whole(reply, shaper)
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:

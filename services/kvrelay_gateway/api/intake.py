@@ -3,6 +3,7 @@
 All of it takes time in proportion to the body, so it runs off the event loop.
 """
 
+import dataclasses
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,18 +11,23 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from kvrelay.grammar import Lexicon
 from kvrelay.models.config import ModelConfig
+from kvrelay.models.tokenizer import end_tokens
 from kvrelay.options import GatewayOptions
 from kvrelay.protocol.messages import Sampling
 from kvrelay.radix.names import page_names, root_name, token_array
 from kvrelay_gateway.api import schema
 from kvrelay_gateway.api.prompts import TOO_LONG, Prompt, PromptReader, check_token_ids
 from kvrelay_gateway.api.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from kvrelay_gateway.api.settings import sampling_of_each_choice, text_rules
-from kvrelay_gateway.choice import Choice
+from kvrelay_gateway.api.settings import processor_calls, sampling_of_each_choice, text_rules
+from kvrelay_gateway.api.tools import plan_tools
+from kvrelay_gateway.choice import Choice, TextRules
 from kvrelay_gateway.cluster import ServedModel
 from kvrelay_gateway.errors import ApiError, bad_field
 from kvrelay_gateway.scheduling.job import Job
+from kvrelay_gateway.structured.sources import GrammarSource, frame_reply, read_constraint
+from kvrelay_gateway.text.reasoning import Thinking
 from kvrelay_gateway.text.tokenizer import ModelTokenizer
 
 
@@ -43,6 +49,11 @@ class Order:
     with_logprobs: bool
     with_token_ids: bool
     id: str = ""
+    grammar: GrammarSource | None = None  # its jobs get it once it has been checked
+
+    def constrain(self, grammar: str) -> None:
+        for choice in self.choices:
+            choice.job.sampling = replace(choice.job.sampling, grammar=grammar)
 
 
 def new_request_id(*, is_chat: bool) -> str:
@@ -56,9 +67,10 @@ class Intake:
         self.name, self.config, self.tokenizer = name, config, tokenizer
         self._options = options
         self._prompts = PromptReader(config, tokenizer)
-        # A chat model's end of turn is sometimes known only to its tokenizer.
-        eos = {*config.eos_tokens, tokenizer.eos_token}
-        self._eos = frozenset(id for id in eos if id is not None and id < config.vocab_size)
+        self._eos = end_tokens(config, tokenizer.eos_token)
+
+    def lexicon(self) -> Lexicon:
+        return Lexicon(self.tokenizer.to_json(), self.config.vocab_size, sorted(self._eos))
 
     def chat(self, raw: bytes, caller: Caller) -> Order:
         return self._order(self._parse(raw, ChatBody), caller)
@@ -95,8 +107,12 @@ class Intake:
         if body.priority and self._options.scheduling_policy == "fcfs":
             raise bad_field("priority", "this server takes requests in order of arrival")
         samplings, rules = sampling_of_each_choice(body, self.config, self._eos), text_rules(body)
+        processors = processor_calls(body, caller.served.processors)
+        samplings = [replace(each, processors=processors) for each in samplings]
+        grammar = read_constraint(body)
         if isinstance(body, ChatBody):
             prompts = [self._prompts.chat(body)]
+            grammar, rules = self._structure_chat(body, prompts[0], grammar, rules)
         else:
             prompts = self._prompts.completion(body)
         _check_total_size(body, prompts)
@@ -117,6 +133,21 @@ class Intake:
             with_logprobs=samplings[0].top_logprobs is not None,
             with_token_ids=body.return_token_ids,
             id=id,
+            grammar=grammar,
+        )
+
+    def _structure_chat(
+        self, body: ChatBody, prompt: Prompt, constraint: GrammarSource | None, rules: TextRules
+    ) -> tuple[GrammarSource | None, TextRules]:
+        conversations = self._prompts.conversations
+        thinking = conversations.thinking(prompt.tokens)
+        if thinking is Thinking.MAY and body.continue_final_message:
+            thinking = Thinking.NO
+        tools = plan_tools(body, conversations.call_format, constraint)
+        grammar = frame_reply(constraint, thinking, tools.enforced)
+        starts_text = rules.starts_text and not grammar  # to a grammar, a first space counts
+        return grammar, dataclasses.replace(
+            rules, starts_text=starts_text, thinking=thinking, calls=tools.parsed
         )
 
     def _jobs(

@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from kvrelay.models.config import ModelConfig
 from kvrelay_gateway.api import schema
 from kvrelay_gateway.api.schema import ChatBody, ChatMessage, CompletionBody, TokenizeBody
+from kvrelay_gateway.api.tools import past_call, shown_tools
 from kvrelay_gateway.errors import bad_field
+from kvrelay_gateway.text.conversation import Conversations
 from kvrelay_gateway.text.tokenizer import ModelTokenizer
 
 TOO_LONG = "context_length_exceeded"
@@ -26,6 +28,7 @@ def check_token_ids(field: str, tokens: Collection[int], vocab_size: int) -> Non
 class PromptReader:
     def __init__(self, config: ModelConfig, tokenizer: ModelTokenizer) -> None:
         self._config, self._tokenizer = config, tokenizer
+        self.conversations = Conversations(tokenizer)
 
     def completion(self, body: CompletionBody) -> list[Prompt]:
         batch = _as_batch(body.prompt)
@@ -52,14 +55,17 @@ class PromptReader:
 
     def render(self, body: ChatBody | TokenizeBody) -> list[int]:
         """The messages through the model's template, whether or not they fit the context."""
-        if _is_deeper_than(limit := schema.MAX_TEMPLATE_KWARGS_DEPTH, body.chat_template_kwargs):
-            raise bad_field("chat_template_kwargs", f"may nest at most {limit} deep")
+        variables = body.chat_template_kwargs
+        schema.check_depth("chat_template_kwargs", variables, schema.MAX_TEMPLATE_KWARGS_DEPTH)
+        messages = [_for_template(message) for message in body.messages or ()]
+        messages, tools = self.conversations.adapt(messages, shown_tools(body))
         opens_reply = body.add_generation_prompt
         if opens_reply is None:
             opens_reply = not body.continue_final_message
         return self._tokenizer.encode_chat(
-            [_for_template(message) for message in body.messages or ()],
-            body.chat_template_kwargs,
+            messages,
+            variables,
+            tools=tools,
             add_generation_prompt=opens_reply,
             continue_final_message=body.continue_final_message,
         )
@@ -87,15 +93,19 @@ def _as_batch(prompt: str | list[Any]) -> list[str | list[int]]:
     return prompt
 
 
-def _for_template(message: ChatMessage) -> dict[str, str]:
+def _for_template(message: ChatMessage) -> dict[str, Any]:
     role = "system" if message.role == "developer" else message.role
-    name = {"name": message.name} if message.name else {}
-    return {"role": role, "content": _text_of(message), **name}
+    optional = {
+        "name": message.name,
+        "tool_calls": [past_call(call) for call in message.tool_calls or ()],
+        "tool_call_id": message.tool_call_id,
+        "reasoning_content": message.reasoning_content,
+    }
+    given = {key: value for key, value in optional.items() if value}
+    return {"role": role, "content": _text_of(message), **given}
 
 
 def _text_of(message: ChatMessage) -> str:
-    if message.role == "tool" or message.tool_calls:
-        raise bad_field("messages", "tool calls and their results are not supported by this server")
     if message.content is None and message.role != "assistant":
         raise bad_field("messages", f"a {message.role} message needs content")
     if not isinstance(message.content, list):
@@ -104,10 +114,3 @@ def _text_of(message: ChatMessage) -> str:
         if part.type != "text" or part.text is None:
             raise bad_field("messages", f"only text parts are read, and not {part.type!r:.50}")
     return "".join(part.text or "" for part in message.content)
-
-
-def _is_deeper_than(depth: int, value: object) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    items = value.values() if isinstance(value, dict) else value
-    return depth == 0 or any(_is_deeper_than(depth - 1, item) for item in items)

@@ -43,8 +43,16 @@ async def send_whole(reply: Reply, shaper: Shaper) -> web.Response:
 
 
 async def send_stream(
-    request: web.Request, reply: Reply, shaper: Shaper, *, include_usage: bool
+    request: web.Request,
+    reply: Reply,
+    shaper: Shaper,
+    *,
+    include_usage: bool,
+    may_be_refused: bool = False,
 ) -> web.StreamResponse:
+    """With `may_be_refused` the status waits for the worker, so that a bad field is still a 400."""
+    if may_be_refused:
+        await reply.wait_until_taken()
     response = web.StreamResponse(headers=EVENT_STREAM_HEADERS | {"X-Request-Id": shaper.id})
     with suppress(ConnectionError):  # the client has left
         await response.prepare(request)

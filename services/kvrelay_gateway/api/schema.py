@@ -19,6 +19,10 @@ MAX_SEQUENCES = 2048  # prompts times n
 MAX_TOTAL_PROMPT_TOKENS = 2**22  # over all those sequences
 MAX_PROMPT_LOGPROBS = 2**20  # entries, alternatives included
 MAX_TEMPLATE_KWARGS_DEPTH = 32
+MAX_SCHEMA_DEPTH = 120  # llguidance reads JSON up to 128 deep
+MAX_SCHEMA_REFS = 1024
+MAX_GRAMMAR_CHARS = 2**19
+MAX_PROCESSOR_ARGS_BYTES = 2**16
 MAX_LOGGED_FIELDS = 1024
 
 NonNegative = Annotated[int, Meta(ge=0)]
@@ -27,22 +31,19 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
 StopString = Annotated[str, Meta(max_length=256)]
 
-# Known fields that cannot be honoured, each with the values that ask for nothing.
+# Known fields that a route may be unable to honour, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "response_format": ({"type": "text"},),
     "tools": ([],),
     "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "logits_processors": ([],),
     "modalities": (["text"],),
     "suffix": ("",),
     "store": (False,),
     "use_beam_search": (False,),
 } | dict.fromkeys(
     [
-        *("regex", "choices", "grammar", "structured_outputs", "json_schema", "ebnf"),
-        *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+        *("custom_logit_processor", "structural_tag", "guided_whitespace_pattern"),
         *("audio", "prediction", "reasoning_effort", "verbosity", "web_search_options"),
         *("chat_template", "lora_path", "prompt_logprobs", "truncate_prompt_tokens"),
     ],
@@ -61,6 +62,37 @@ class Body(Struct, kw_only=True):
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
+
+
+JsonSchema = dict[str, Any] | str | bool
+Choices = Annotated[list[str], Meta(min_length=1, max_length=2**16)]
+
+
+class NamedSchema(Struct):
+    schema: JsonSchema | None = None
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Struct, kw_only=True):
+    """vLLM's object."""
+
+    json: JsonSchema | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Choices | None = None
+    grammar: str | None = None
+    whitespace_pattern: str | None = None
+    structural_tag: Any = None
+    disable_additional_properties: bool | None = None
+
+
+class ProcessorRequest(Struct, forbid_unknown_fields=True):
+    name: Annotated[str, Meta(max_length=256)]
+    args: dict[str, Any] | None = None
 
 
 class GenerationBody(Body, kw_only=True):
@@ -90,6 +122,19 @@ class GenerationBody(Body, kw_only=True):
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31)] = 0
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
     return_token_ids: bool = False
+    logits_processors: Annotated[tuple[ProcessorRequest, ...], Meta(max_length=8)] = ()
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    regex: str | None = None
+    choices: Choices | None = None
+    grammar: str | None = None
+    # SGLang's spellings, and vLLM's older ones.
+    json_schema: JsonSchema | None = None
+    ebnf: str | None = None
+    guided_json: JsonSchema | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
 
 
 class CompletionBody(GenerationBody, kw_only=True):
@@ -105,11 +150,44 @@ class ContentPart(Struct):
     text: str | None = None
 
 
+class Function(Struct):
+    name: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:-]{1,128}\Z")]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class NamedChoice(Struct):
+    function: Function
+    type: Literal["function"] = "function"
+
+
+class CalledFunction(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class ToolCall(Struct):
+    function: CalledFunction
+    id: str | None = None
+
+
+Tools = Annotated[list[Tool], Meta(max_length=256)]
+ToolChoice = Literal["none", "auto", "required"] | NamedChoice
+
+
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[ContentPart] | None = None
     name: str | None = None
-    tool_calls: list[Any] | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
 
 
 Messages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=8192)]
@@ -118,6 +196,9 @@ Messages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=8192)]
 class ChatBody(GenerationBody, kw_only=True):
     prompt_field: ClassVar[str] = "messages"
     messages: Messages
+    tools: Tools = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     chat_template_kwargs: dict[str, Any] = {}
@@ -129,6 +210,8 @@ class TokenizeBody(Body, kw_only=True):
     prompt: str | None = None
     add_special_tokens: bool = True
     messages: Messages | None = None
+    tools: Tools = []
+    tool_choice: ToolChoice = "auto"
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -140,6 +223,20 @@ class DetokenizeBody(Body, kw_only=True):
 
 B = TypeVar("B", bound=Body)
 _logged_fields: set[str] = set()
+
+
+def check_depth(field: str, value: object, limit: int) -> None:
+    level = [value]
+    for _ in range(limit + 1):
+        containers = [each for each in level if isinstance(each, dict | list)]
+        if not containers:
+            return
+        level = [
+            item
+            for each in containers
+            for item in (each.values() if isinstance(each, dict) else each)
+        ]
+    raise bad_field(field, f"may nest at most {limit} deep")
 
 
 def parse_body(raw: bytes, kind: type[B]) -> B:
@@ -159,7 +256,7 @@ def parse_body(raw: bytes, kind: type[B]) -> B:
         if value is not None
     }
     for name, harmless in UNSUPPORTED.items():
-        if name in fields and fields[name] not in harmless:
+        if name in fields and name not in kind.__struct_fields__ and fields[name] not in harmless:
             raise bad_field(name, "not supported by this server", "unsupported_parameter")
     for name in fields.keys() - {*kind.__struct_fields__, *UNSUPPORTED, *IMMATERIAL}:
         if name[:64] not in _logged_fields and len(_logged_fields) < MAX_LOGGED_FIELDS:

@@ -1,14 +1,22 @@
 """A request's settings, divided into the worker's (sampling) and the gateway's (text)."""
 
 import secrets
+from collections.abc import Collection
 from hashlib import sha256
 
+import msgspec
 from msgspec.structs import replace
 
 from kvrelay.models.config import ModelConfig
-from kvrelay.protocol.messages import Sampling
+from kvrelay.protocol.messages import ProcessorCall, Sampling
 from kvrelay_gateway.api.prompts import check_token_ids
-from kvrelay_gateway.api.schema import ChatBody, CompletionBody
+from kvrelay_gateway.api.schema import (
+    MAX_PROCESSOR_ARGS_BYTES,
+    MAX_TEMPLATE_KWARGS_DEPTH,
+    ChatBody,
+    CompletionBody,
+    check_depth,
+)
 from kvrelay_gateway.choice import TextRules
 from kvrelay_gateway.errors import bad_field
 
@@ -44,6 +52,22 @@ def sampling_of_each_choice(
     seed = secrets.randbits(64) if body.seed is None else body.seed
     digests = (sha256(f"{seed}/{choice}".encode()).digest() for choice in range(body.n))
     return [replace(sampling, seed=int.from_bytes(digest[:8])) for digest in digests]
+
+
+def processor_calls(
+    body: ChatBody | CompletionBody, offered: Collection[str]
+) -> tuple[ProcessorCall, ...]:
+    """Only a worker has the classes, so it is the one to check the arguments."""
+    field, calls = "logits_processors", []
+    for asked in body.logits_processors:
+        if asked.name not in offered:
+            names = ", ".join(sorted(offered))
+            raise bad_field(field, f"{asked.name!r} is not registered; these are: {names}")
+        check_depth(field, asked.args, MAX_TEMPLATE_KWARGS_DEPTH)
+        calls.append(ProcessorCall(asked.name, msgspec.json.encode(asked.args or {})))
+    if sum(len(call.args_json) for call in calls) > MAX_PROCESSOR_ARGS_BYTES:
+        raise bad_field(field, f"their args may have at most {MAX_PROCESSOR_ARGS_BYTES} bytes")
+    return tuple(calls)
 
 
 def text_rules(body: ChatBody | CompletionBody) -> TextRules:

@@ -1,10 +1,13 @@
 """OpenAI's reply objects."""
 
+import secrets
 import time
+from itertools import groupby
 from typing import Any
 
 from kvrelay_gateway.api.intake import Order, new_request_id
 from kvrelay_gateway.choice import Delta, ScoredToken
+from kvrelay_gateway.text.tool_calls import CallPiece
 from kvrelay_gateway.text.vocabulary import Vocabulary
 
 Json = dict[str, Any]
@@ -31,8 +34,7 @@ class Shaper:
         order, text = self._order, "".join(delta.texts)
         choice: Json = {"index": delta.index}
         if order.is_chat:
-            role = {"role": "assistant"} if delta.is_first else {}
-            choice["delta" if order.stream else "message"] = role | {"content": text}
+            choice["delta" if order.stream else "message"] = self._message(delta, text)
         else:
             choice["text"] = text
         shape_logprobs = self._chat_logprobs if order.is_chat else self._completion_logprobs
@@ -41,6 +43,25 @@ class Shaper:
         if order.with_token_ids:
             choice["token_ids"] = delta.tokens
         return choice
+
+    def _message(self, delta: Delta, text: str) -> Json:
+        message: Json = {"role": "assistant"} if delta.is_first else {}
+        message["content"] = None if delta.calls and not text else text
+        if thought := "".join(delta.thoughts):
+            message["reasoning_content"] = thought
+        if delta.calls:
+            by_call = groupby(delta.calls, key=lambda piece: piece.number)
+            message["tool_calls"] = [self._call(list(pieces)) for _, pieces in by_call]
+        return message
+
+    def _call(self, pieces: list[CallPiece]) -> Json:
+        """Only a call's first chunk has its id and name."""
+        function = {"arguments": "".join(piece.arguments for piece in pieces)}
+        call: Json = {"index": pieces[0].number} if self._order.stream else {}
+        if name := pieces[0].name:
+            call |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
+            function = {"name": name} | function
+        return call | {"function": function}
 
     def _chat_logprobs(self, scored: list[ScoredToken]) -> Json:
         def entry(token: int, logprob: float) -> Json:

@@ -11,7 +11,7 @@ class Detokenizer:
         self.num_chars = 0
         self._vocabulary = vocabulary
         self._starts_text = starts_text
-        self._skipped = vocabulary.special if skip_special else frozenset()
+        self._skipped = vocabulary.special - vocabulary.markers if skip_special else frozenset()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def push(self, token: int) -> str:
@@ -45,7 +45,7 @@ class StopStrings:
             at, length = min(found)
             self.is_stopped, self._held = True, ""
             return text[: at + length if self._keep_stop else at]
-        safe = min(_start_of_partial(text, stop) for stop in self._stops)
+        safe = min(start_of_partial(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -54,7 +54,7 @@ class StopStrings:
         return held
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
     """Where the longest end of `text` begins that is a proper prefix of `stop`."""
     at = max(0, len(text) - len(stop) + 1)
     while (at := text.find(stop[0], at)) >= 0:

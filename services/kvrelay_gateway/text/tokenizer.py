@@ -8,32 +8,27 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from kvrelay.errors import StartupError
+from kvrelay.markers import THINK_OPEN
+from kvrelay.models.tokenizer import load_tokenizer
 from kvrelay_gateway.errors import bad_field
 from kvrelay_gateway.text.vocabulary import Vocabulary
 
 
 class ModelTokenizer:
     def __init__(self, folder: Path) -> None:
-        from transformers import AutoTokenizer  # seconds to import, and only a gateway needs it
-
-        try:
-            self._hf: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._backend: Tokenizer = self._hf.backend_tokenizer
-        except Exception as error:
-            raise StartupError(f"cannot load the tokenizer in {folder}: {error}") from error
-        pieces = self._backend.get_vocab()
-        if len(pieces) <= len(self._backend.get_added_tokens_decoder()):
-            raise StartupError(f"{folder} has no tokenizer; tokenizer.json is needed")
-        self._backend.no_truncation()
-        self._backend.no_padding()
+        self._hf = load_tokenizer(folder)
+        self._backend: Tokenizer = self._hf.backend_tokenizer
+        self.can_think = THINK_OPEN in str(self._hf.chat_template)
         self.vocabulary = Vocabulary(self._backend)
         self.eos_token: int | None = self._hf.eos_token_id
-        self.max_token_chars: int = max(map(len, pieces))
+        self.max_token_chars: int = max(map(len, self._backend.get_vocab()))
         self._control = _ControlTokens(self._backend)
         # These would steer transformers itself, up to running a template of the client's.
         self._reserved = {*inspect.signature(self._hf.apply_chat_template).parameters}
         self._reserved |= {"messages", "conversations", "self"}
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """For raw prompts, in which control tokens are meant as such."""
@@ -44,9 +39,10 @@ class ModelTokenizer:
 
     def encode_chat(
         self,
-        messages: list[dict[str, str]],
+        messages: list[dict[str, Any]],
         variables: dict[str, Any],
         *,
+        tools: list[dict[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> list[int]:
@@ -58,6 +54,7 @@ class ModelTokenizer:
         try:
             rendered = self._hf.apply_chat_template(
                 self._control.hide(messages),
+                tools=self._control.hide(tools or None),
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 continue_final_message=continue_final_message,

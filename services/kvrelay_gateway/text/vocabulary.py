@@ -6,6 +6,8 @@ from itertools import islice
 
 from tokenizers import Tokenizer
 
+from kvrelay.markers import MARKERS
+
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 # Byte-level BPE spells printable bytes as themselves, and the others as U+0100 onward.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -19,6 +21,7 @@ class Vocabulary:
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self.special = frozenset(id for id, token in added.items() if token.special)
+        self.markers = frozenset(id for id, token in added.items() if token.content in MARKERS)
         # Any token of whole characters, for another token to be decoded after.
         plain = (id for id in range(tokenizer.get_vocab_size()) if tokenizer.decode([id]).isalnum())
         self._anchor = list(islice(plain, 1))

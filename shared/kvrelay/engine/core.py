@@ -11,7 +11,7 @@ from typing import Generic
 from torch import Tensor
 
 from kvrelay.engine.host_memory import HostMemory
-from kvrelay.engine.runner import ModelRunner
+from kvrelay.engine.runner import ModelRunner, spans_of
 from kvrelay.engine.scheduler import Chunk, S, Scheduler
 from kvrelay.protocol.messages import (
     Busy,
@@ -32,7 +32,6 @@ from kvrelay.radix.spilling import SpillingCache
 from kvrelay.transfer.exporter import NO_PAGES, Export, Exporter
 from kvrelay.transfer.importer import Importer
 from kvrelay.transfer.link import Link
-from kvrelay_kernels.batch import Span
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +40,7 @@ class Engine(ABC, Generic[S]):
     def __init__(self, runner: ModelRunner, link: Link, transfer_timeout: float) -> None:
         self.runner = runner
         self.link = link
+        self.wake: Callable[[], None] = lambda: None  # asks for a step, from any thread
         self._host_memory = HostMemory(runner)
         capacity = runner.capacity
         self.cache = SpillingCache(capacity.pages, capacity.host_pages, self._host_memory)
@@ -105,6 +105,7 @@ class Engine(ABC, Generic[S]):
         # Deadlines can end sequences, so they come before the plan.
         self.importer.expire(now)
         self.exporter.expire(now)
+        self._prepare()
         chunks = self.scheduler.plan()
         available = self.cache.num_available
         self.exporter.pump(now)  # pages that were cached already go out ahead of the step
@@ -121,6 +122,9 @@ class Engine(ABC, Generic[S]):
     def _run(self, chunks: list[Chunk[S]]) -> bool:
         """Launches the chunks, if any, and ends what is finished. Returns whether it did either."""
 
+    def _prepare(self) -> None:
+        """Called before each plan."""
+
     def _compute(self, peer: Peer, fetch: Fetch) -> str | None:
         """Takes on a fetch of pages that are not all cached, or says why not."""
         return NO_PAGES
@@ -129,11 +133,7 @@ class Engine(ABC, Generic[S]):
         """Called however a fetch from this worker ends."""
 
     def _launch(self, chunks: list[Chunk[S]], sampled: Tensor | None = None) -> Tensor:
-        spans = []
-        for sequence, start, end in chunks:
-            assert sequence.lease is not None
-            spans.append(Span(sequence.tokens[start:end], start, sequence.lease.pages))
-        hidden = self.runner.run(spans, sampled)
+        hidden = self.runner.run(spans_of(chunks), sampled)
         for sequence, _, end in chunks:
             self.scheduler.advance(sequence, end)
         return hidden

@@ -19,6 +19,7 @@ CUDA_OVERHEAD_BYTES = GIB
 LOGITS_COPIES = 6
 # Prompt logprobs run the output head on this many positions at a time.
 SCORED_ROWS = 128
+DRAFT_POOL_MAX_TOKENS = 2**15
 
 
 class GpuShare(Struct, frozen=True):
@@ -41,13 +42,28 @@ def host_pages(gib: float, page_bytes: int) -> int:
     return int(gib * GIB) // page_bytes
 
 
+def max_sampled_rows(sequences: int) -> int:
+    """One for each sequence, and spare ones for the tokens that are proposed."""
+    return sequences + SCORED_ROWS
+
+
+def draft_pool_tokens(target_pool_tokens: int) -> int:
+    return min(target_pool_tokens, DRAFT_POOL_MAX_TOKENS)
+
+
+def draft_bytes(config: ModelConfig, element_bytes: int) -> int:
+    """A draft model's weights and pool."""
+    pool = DRAFT_POOL_MAX_TOKENS * config.kv_elements_per_token
+    return (config.num_parameters + pool) * element_bytes
+
+
 def step_bytes(config: ModelConfig, element_bytes: int, step_tokens: int, sequences: int) -> int:
     """A bound on one step's activations and logits."""
     qkv = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
     width = 4 * config.hidden_size + 3 * qkv + 3 * config.intermediate_size
     # Doubled, since the allocator keeps blocks of sizes that the next step cannot use.
     activations = 2 * step_tokens * width * element_bytes
-    return activations + max(sequences, SCORED_ROWS) * config.vocab_size * 4 * LOGITS_COPIES
+    return activations + max_sampled_rows(sequences) * config.vocab_size * 4 * LOGITS_COPIES
 
 
 def gpu_pool_tokens(

@@ -4,7 +4,7 @@ Every read and write of the pool is queued by the step loop, on one stream. So a
 published or reused as soon as the last work that touches it has been launched.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -12,9 +12,18 @@ from torch import Tensor
 
 from kvrelay.engine.device import stage, upload
 from kvrelay.engine.graphs import BUCKETS, Capture, StepGraphs
+from kvrelay.engine.scheduler import Chunk, S
 from kvrelay.models.decoder import Decoder
 from kvrelay.protocol.messages import Capacity, Fingerprint
 from kvrelay_kernels.batch import BatchLayout, RaggedBatch, Span, pack_step
+
+
+def spans_of(chunks: Iterable[Chunk[S]]) -> list[Span]:
+    spans = []
+    for sequence, start, end in chunks:
+        assert sequence.lease is not None
+        spans.append(Span(sequence.tokens[start:end], start, sequence.lease.pages))
+    return spans
 
 
 def resolve_placeholders(tokens: Tensor, sampled: Tensor) -> Tensor:

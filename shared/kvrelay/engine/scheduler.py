@@ -64,7 +64,7 @@ class Scheduler(Generic[S]):
         self._admit_waiting()
         runnable = [each for each in self.running if not each.is_fetching and each.gap]
         # Streams come before prompts, so that a long prompt never stalls them.
-        runnable.sort(key=lambda sequence: sequence.gap > 1)
+        runnable.sort(key=lambda sequence: (sequence.gap > 1, not sequence.is_streaming))
         chunks, budget = [], self._step_tokens
         for sequence in runnable:
             if budget == 0:
@@ -73,6 +73,15 @@ class Scheduler(Generic[S]):
             chunks.append(Chunk(sequence, sequence.num_computed, sequence.num_computed + length))
             budget -= length
         return chunks
+
+    def extend(self, sequence: S, tokens: list[int]) -> int:
+        """Appends as many of `tokens` as there are pages for without preempting. Returns that."""
+        assert sequence.lease is not None
+        room = (len(sequence.lease.pages) + self.cache.num_available) * sequence.page_size
+        tokens = tokens[: room - len(sequence.tokens)]
+        sequence.tokens.extend(tokens)
+        self.cache.grow(sequence.lease, _missing_pages(sequence))
+        return len(tokens)
 
     def advance(self, sequence: S, num_computed: int) -> None:
         """Records KV whose write has been launched, and publishes the pages that it fills.
@@ -138,7 +147,7 @@ class Scheduler(Generic[S]):
 
 def _missing_pages(sequence: Sequence) -> int:
     assert sequence.lease is not None
-    return -(-len(sequence.tokens) // sequence.page_size) - len(sequence.lease.pages)
+    return max(0, -(-len(sequence.tokens) // sequence.page_size) - len(sequence.lease.pages))
 
 
 def _has_unpublished_pages(sequence: Sequence) -> bool:

@@ -53,6 +53,11 @@ class Sequence:
         return False
 
     @property
+    def is_streaming(self) -> bool:
+        """Whether a client is waiting for its next token, and not for its first."""
+        return False
+
+    @property
     def names(self) -> list[bytes]:
         """Names of the full pages of committed tokens."""
         named = len(self._names) * self.page_size

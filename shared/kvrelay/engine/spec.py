@@ -4,9 +4,14 @@ from msgspec import Struct
 
 from kvrelay.engine.memory import GpuShare
 from kvrelay.models.config import ModelConfig
-from kvrelay.options import ClusterOptions, EngineOptions, ListenOptions
+from kvrelay.options import ClusterOptions, DecodeOptions, EngineOptions, ListenOptions
 from kvrelay.protocol.auth import NO_SECRET, Credentials
 from kvrelay.protocol.messages import Role
+
+
+class DraftSpec(Struct, frozen=True):
+    folder: str
+    model: ModelConfig
 
 
 class WorkerSpec(Struct, frozen=True, kw_only=True, tag=True):
@@ -18,3 +23,5 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, tag=True):
     cluster: ClusterOptions = ClusterOptions()
     listen: ListenOptions = ListenOptions()  # an address that is left out is loopback
     credentials: Credentials = NO_SECRET
+    decode: DecodeOptions = DecodeOptions()
+    draft: DraftSpec | None = None

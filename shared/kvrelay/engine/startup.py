@@ -22,9 +22,10 @@ logger = logging.getLogger(__name__)
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
-def start_runner(spec: WorkerSpec) -> ModelRunner:
+def start_runner(spec: WorkerSpec, pool_tokens: int | None = None) -> ModelRunner:
+    """`pool_tokens` is for a pool whose memory has been set aside already."""
     try:
-        return _start_runner(spec)
+        return _start_runner(spec, pool_tokens)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             "the GPU ran out of memory; if something else is using it, lower "
@@ -32,7 +33,7 @@ def start_runner(spec: WorkerSpec) -> ModelRunner:
         ) from error
 
 
-def _start_runner(spec: WorkerSpec) -> ModelRunner:
+def _start_runner(spec: WorkerSpec, pool_tokens: int | None) -> ModelRunner:
     options = spec.options
     device, dtype_name, backend = _choose_hardware(spec)
     logger.info("loading weights: %s on %s, %s kernels", dtype_name, device, backend)
@@ -45,7 +46,8 @@ def _start_runner(spec: WorkerSpec) -> ModelRunner:
     identity = weights.identity()[:16]
     fingerprint = Fingerprint(identity, dtype_name, options.page_size, spec.model.digest())
 
-    runner = ModelRunner(model, fingerprint, _capacity(spec, model), kv_only=spec.role == "prefill")
+    capacity = _capacity(spec, model, pool_tokens)
+    runner = ModelRunner(model, fingerprint, capacity, kv_only=spec.role == "prefill")
     tokens, gib = runner.capacity.pages * runner.page_size, runner.pool.nbytes / memory.GIB
     logger.info("warming up, with a KV pool of %s tokens (%.2f GiB)", f"{tokens:,}", gib)
     runner.warm_up()
@@ -83,20 +85,24 @@ def _choose_hardware(spec: WorkerSpec) -> tuple[torch.device, str, Backend]:
     return torch.device("cuda" if on_gpu else "cpu"), dtype, backend
 
 
-def _capacity(spec: WorkerSpec, model: Decoder) -> Capacity:
+def _capacity(spec: WorkerSpec, model: Decoder, pool_tokens: int | None) -> Capacity:
     options, config = spec.options, spec.model
     on_gpu, element_bytes = model.embedding.is_cuda, model.embedding.element_size()
     step_tokens = options.max_step_tokens or (2048 if on_gpu else 512)
     sequences = options.max_running_requests or (256 if on_gpu else 64)
-    token_bytes = 2 * config.num_layers * config.num_kv_heads * config.head_dim * element_bytes
+    token_bytes = config.kv_elements_per_token * element_bytes
 
-    if on_gpu:
+    if pool_tokens:
+        tokens = pool_tokens
+    elif on_gpu:
         torch.cuda.empty_cache()  # loading leaves the parts of fused matrices behind
         budget = int(torch.cuda.mem_get_info()[1] * options.gpu_memory_fraction)
         worker_bytes = (
             torch.cuda.memory_reserved()
             + memory.step_bytes(config, element_bytes, step_tokens, sequences)
             + window_bytes(token_bytes * options.page_size, step_tokens // options.page_size)
+            # Prefill counts it too, so that all workers on a card come to the same pools.
+            + (memory.draft_bytes(spec.draft.model, element_bytes) if spec.draft else 0)
         )
         tokens = memory.gpu_pool_tokens(
             budget, worker_bytes, spec.gpu_share, token_bytes, options.max_total_tokens

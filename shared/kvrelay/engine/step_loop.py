@@ -26,7 +26,7 @@ class StepLoop:
     """Its attributes are written by one thread each, and may be read from any."""
 
     def __init__(self) -> None:
-        self.inbox: queue.SimpleQueue[tuple[Peer, Message | PeerGone, Tensor | None]]
+        self.inbox: queue.SimpleQueue[tuple[Peer, Message | PeerGone, Tensor | None] | None]
         self.inbox = queue.SimpleQueue()
         self.is_draining = False
         self.status = Status()
@@ -44,15 +44,18 @@ class StepLoop:
         with torch.inference_mode():
             engine = start_engine()
             self._runner = engine.runner
+            engine.wake = lambda: self.inbox.put(None)
             logger.info("ready")
             is_busy = False
             while not (self.is_draining and engine.is_idle and self.inbox.empty()):
                 self.turns += 1
                 self.status, self.spilled_pages = engine.status(), engine.cache.num_spilled
+                parcels = []
                 if not is_busy:
                     with suppress(queue.Empty):
-                        engine.handle(*self.inbox.get(timeout=IDLE_TURN_SECONDS))
-                for _ in range(self.inbox.qsize()):
-                    engine.handle(*self.inbox.get())
+                        parcels.append(self.inbox.get(timeout=IDLE_TURN_SECONDS))
+                parcels += [self.inbox.get() for _ in range(self.inbox.qsize())]
+                for parcel in filter(None, parcels):
+                    engine.handle(*parcel)
                 self.status = engine.status()
                 is_busy = engine.step(time.monotonic(), time.monotonic)

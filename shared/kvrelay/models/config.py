@@ -55,6 +55,17 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
         """Query heads for each KV head."""
         return self.num_heads // self.num_kv_heads
 
+    @property
+    def num_parameters(self) -> int:
+        """Of the matrices."""
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        layers = self.num_layers * (attention + 3 * self.intermediate_size)
+        return self.hidden_size * (layers + self.vocab_size * (1 if self.tied_embeddings else 2))
+
+    @property
+    def kv_elements_per_token(self) -> int:
+        return 2 * self.num_layers * self.num_kv_heads * self.head_dim
+
     def digest(self) -> str:
         """Leaves out the context's length, which is a limit and changes no KV."""
         unlimited = msgspec.structs.replace(self, context_length=0)

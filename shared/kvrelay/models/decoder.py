@@ -1,10 +1,13 @@
 """The decoder of Llama, Mistral, Qwen2 and Qwen3, over a ragged batch and a paged KV pool."""
 
+from functools import cached_property
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kvrelay.models.config import ModelConfig
+from kvrelay.models.matmul import multiply, pack
 from kvrelay.models.rope import cos_sin_table
 from kvrelay.models.weights import Weights
 from kvrelay_kernels import Kernels
@@ -16,13 +19,14 @@ class Linear:
 
     def __init__(self, weights: Weights, inputs: int, outputs: dict[str, int], bias: bool) -> None:
         parts = outputs.items()
-        self.weight = torch.cat([weights.load(f"{name}.weight", n, inputs) for name, n in parts])
+        matrices = [weights.load(f"{name}.weight", n, inputs) for name, n in parts]
+        self.weight = pack(torch.cat(matrices))
         self.bias = None
         if bias:
             self.bias = torch.cat([weights.load(f"{name}.bias", n) for name, n in parts])
 
     def __call__(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        return multiply(x, self.weight, self.bias)
 
 
 class Layer:
@@ -67,6 +71,11 @@ class Decoder:
         self.cos_sin = table.to(self.embedding.device)
         self.layers_run = 0  # read by another thread, to tell a long step from a hung one
 
+    @cached_property
+    def _packed_head(self) -> Tensor:
+        """Made on first use, since prefill has none for it and on CPU it is a copy."""
+        return pack(self.head)
+
     def forward(self, batch: RaggedBatch, pool: Tensor, *, kv_only: bool) -> Tensor:
         """Stores the batch's KV in the pool and returns its final hidden states.
 
@@ -87,4 +96,4 @@ class Decoder:
         return ops.add_rms_norm(x, residual, self.final_norm, eps)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self.head).float()
+        return multiply(hidden, self._packed_head).float()

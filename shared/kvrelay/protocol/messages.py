@@ -7,6 +7,7 @@ receiver -> holder     Fetch; Landed; Busy; EndFetch
 holder -> receiver     Pages, with the KV in a second frame; Computing; Busy; FetchFailed
 """
 
+from enum import IntEnum
 from typing import Annotated, Literal
 
 import msgspec
@@ -77,6 +78,11 @@ class PageCounts(Struct, frozen=True):
     pinned: int = 0
 
 
+class ProcessorCall(Struct, frozen=True):
+    name: str
+    args_json: bytes = b"{}"
+
+
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How one choice is generated. Lengths count output tokens."""
 
@@ -93,6 +99,8 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     logit_bias: dict[Index, float] = {}
     stop_tokens: frozenset[Index] = frozenset()
     top_logprobs: Index | None = None  # None: no logprobs; 0: the chosen token's alone
+    grammar: str | None = None  # in llguidance's form, and checked by the gateway
+    processors: tuple[ProcessorCall, ...] = ()
 
 
 class Logprob(Struct, frozen=True, array_like=True):
@@ -112,6 +120,12 @@ class PromptReport(Struct, frozen=True):
     prefill: str | None = None  # endpoint of the prefill worker that pages came from
 
 
+class Origin(IntEnum):
+    SAMPLED = 0
+    FORCED = 1
+    DRAFTED = 2
+
+
 class Update(Struct, array_like=True):
     """News of one sequence. The first carries `prompt`; the last has a reason or an error."""
 
@@ -123,6 +137,9 @@ class Update(Struct, array_like=True):
     finish_reason: FinishReason | None = None
     prompt: PromptReport | None = None
     error: str | None = None
+    error_field: str | None = None  # of the request, if the error is the client's
+    origins: list[Origin] = []  # of each token
+    drafted: int = 0  # tokens in this step, accepted or not
 
 
 class _Message(Struct, frozen=True, tag=True):
@@ -165,6 +182,7 @@ class Status(_Message, frozen=True):
     capacity: Capacity | None = None
     others: Load = Load()  # booked by gateways other than the one that is told
     busy_others: int = 0  # how many of those have booked anything
+    processors: tuple[str, ...] = ()
 
 
 class CacheChanges(_Message, frozen=True):

@@ -1,0 +1,68 @@
+"""What a decode worker loads besides its model."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
+from tokenizers import Tokenizer
+
+from kvrelay.engine.memory import draft_pool_tokens
+from kvrelay.engine.runner import ModelRunner
+from kvrelay.engine.spec import WorkerSpec
+from kvrelay.engine.startup import start_runner
+from kvrelay.errors import StartupError
+from kvrelay.grammar import Lexicon
+from kvrelay.models.tokenizer import end_tokens, load_tokenizer
+from kvrelay.processors import LogitsProcessor
+from kvrelay_decode.constraint import Grammars
+from kvrelay_decode.processors import load_processors
+from kvrelay_decode.speculation.draft_model import ModelDrafter
+from kvrelay_decode.speculation.ngram import NgramDrafter
+from kvrelay_decode.speculation.speculator import MAX_BATCH, Drafter, Speculator
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_SPECULATIVE_TOKENS = 8
+
+
+@dataclass(frozen=True)
+class Toolkit:
+    tokenizer: Tokenizer | None = None
+    grammars: Grammars | None = None
+    processors: Mapping[str, type[LogitsProcessor]] = field(default_factory=dict)
+    speculator: Speculator | None = None
+    jumps_forward: bool = True
+
+
+def load_toolkit(spec: WorkerSpec, runner: ModelRunner) -> Toolkit:
+    options = spec.decode
+    processors = load_processors(options.logits_processor)
+    loaded = load_tokenizer(Path(spec.folder))
+    tokenizer, ends = loaded.backend_tokenizer, end_tokens(spec.model, loaded.eos_token_id)
+    grammars = Grammars(Lexicon(tokenizer.to_str(), spec.model.vocab_size, sorted(ends)))
+    speculator = None
+    if options.speculative:
+        most = options.speculative_tokens or DEFAULT_SPECULATIVE_TOKENS
+        speculator = Speculator(_load_drafter(spec, runner, tokenizer), most, runner.device.type)
+    return Toolkit(tokenizer, grammars, processors, speculator, options.enable_jump_forward)
+
+
+def _load_drafter(spec: WorkerSpec, target: ModelRunner, tokenizer: Tokenizer) -> Drafter:
+    if spec.draft is None:
+        return NgramDrafter()
+    ours, theirs = tokenizer.get_vocab(), load_tokenizer(Path(spec.draft.folder)).get_vocab()
+    # Sizes of one family can differ by a few added tokens, which costs only acceptance.
+    if sum(theirs.get(piece) == id for piece, id in ours.items()) < 0.99 * len(ours):
+        raise StartupError(f"--speculative {spec.decode.speculative} has another tokenizer")
+    logger.info("loading the draft model")
+    options = replace(
+        spec.options,
+        dtype=target.fingerprint.dtype,
+        max_running_requests=MAX_BATCH[target.device.type],
+        host_cache_gb=0,
+    )
+    draft = replace(spec, folder=spec.draft.folder, model=spec.draft.model, options=options)
+    pool_tokens = draft_pool_tokens(target.capacity.pages * target.page_size)
+    return ModelDrafter(start_runner(draft, pool_tokens), target)

@@ -1,0 +1,41 @@
+"""Chat templates that show tools and reasoning in the manner of real families."""
+
+import copy
+
+import transformers
+
+HERMES = """\
+{% if tools %}<|im_start|>system
+<tools>{% for tool in tools %}{{ tool.function | tojson }}{% endfor %}</tools><|im_end|>
+{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}
+{{ m.content }}{% for call in m.tool_calls %}<tool_call>
+{{ call.function | tojson }}
+</tool_call>{% endfor %}<|im_end|>
+{% endfor %}<|im_start|>assistant
+{% if thinking == "begun" %}<think>
+{% elif thinking == "off" %}<think>
+
+</think>
+
+{% endif %}"""
+
+LLAMA = """\
+{% for tool in tools or [] %}{{ tool | tojson(indent=2) }}{% endfor %}\
+{% for m in messages %}<|im_start|>{{ "ipython" if m.role == "tool" else m.role }}
+{% if m.tool_calls %}{% if m.tool_calls | length > 1 %}{{ raise_exception("one call") }}{% endif %}\
+{"name": "{{ m.tool_calls[0].function.name }}", \
+"parameters": {{ m.tool_calls[0].function.arguments | tojson }}}\
+{% else %}{{ m.content }}{% endif %}<|im_end|>{% endfor %}<|im_start|>assistant
+"""
+
+
+def with_template(model, folder, template, added=()):
+    """A copy of a tiny model's folder. Like Qwen's, its logits have columns to spare."""
+    wider = copy.deepcopy(model.model)
+    wider.resize_token_embeddings(wider.config.vocab_size + 11, mean_resizing=False)
+    wider.save_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model.folder)
+    tokenizer.add_tokens(list(added))
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    return folder
