@@ -68,11 +68,13 @@ PROFILE = record(
     number_of_children={"type": "integer", "minimum": 0, "maximum": 9},
     year_joined={"type": "integer", "minimum": 1900, "maximum": 2100},
 )
+CARD = record(**PROFILE["properties"], note=words(120) | {"minLength": 80})
 ESSAY = record(title=words(60), summary=words(300) | {"minLength": 200}, moral=words(120))
 
 WORKLOADS = {
     "jump-forward": {
         "record": ask(f"{STORY}\nDescribe her as JSON.", json_schema=PROFILE),
+        "record and note": ask(f"{STORY}\nDescribe her as JSON.", json_schema=CARD),
         "prose": ask(f"{STORY}\nSummarize her story as JSON.", json_schema=ESSAY, max_tokens=250),
     },
     "speculation": {

@@ -20,13 +20,17 @@ class Linear:
     def __init__(self, weights: Weights, inputs: int, outputs: dict[str, int], bias: bool) -> None:
         parts = outputs.items()
         matrices = [weights.load(f"{name}.weight", n, inputs) for name, n in parts]
-        self.weight = pack(torch.cat(matrices))
+        self._packed = pack(torch.cat(matrices))
         self.bias = None
         if bias:
             self.bias = torch.cat([weights.load(f"{name}.bias", n) for name, n in parts])
 
+    @property
+    def weight(self) -> Tensor:
+        return self._packed.to_dense()
+
     def __call__(self, x: Tensor) -> Tensor:
-        return multiply(x, self.weight, self.bias)
+        return multiply(x, self._packed, self.bias)
 
 
 class Layer:
