@@ -10,7 +10,7 @@ serve: .venv/installed
 	exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
 
 test: .venv/installed-dev tools
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 chaos: .venv/installed-dev tools
 	REQUIRE_TOOLS=1 $(BIN)/pytest -m chaos -s tests/cluster/test_chaos.py $(ARGS)
@@ -31,4 +31,5 @@ lint: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --editable ".[dev]"
+	$(BIN)/pip install --no-deps sglang==1.0.1  # only its client is run, against our server
 	touch $@

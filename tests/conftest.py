@@ -1,5 +1,8 @@
 import os
 
+# Models are tiny and tests run side by side, so more threads would only spin against each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

@@ -16,6 +16,7 @@ import msgspec
 
 from kvrelay.directory.embedded import EmbeddedDirectory
 from kvrelay.engine.spec import WorkerSpec
+from kvrelay.heap import begin_loading
 from kvrelay_cli.logs import start_logging
 from kvrelay_cli.process import run_and_exit, run_service
 from kvrelay_gateway.spec import GatewaySpec
@@ -56,6 +57,7 @@ def main() -> None:
     launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     start_logging(launch.name)
+    begin_loading()
     run_and_exit(_run(launch))
 
 

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from kvrelay import __version__
 from kvrelay.errors import StartupError
+from kvrelay.heap import begin_loading
 from kvrelay.options import (
     ClusterOptions,
     DecodeOptions,
@@ -74,6 +75,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main() -> None:
     args = make_parser().parse_args()
+    begin_loading()
     start_logging("kvrelay" if args.command in ("serve", "secret") else args.command)
     try:
         _run_command(args)

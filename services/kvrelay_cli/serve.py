@@ -8,6 +8,7 @@ import socket
 
 from kvrelay.engine.memory import GpuShare
 from kvrelay.engine.spec import WorkerSpec
+from kvrelay.heap import end_loading
 from kvrelay.options import ClusterOptions, DecodeOptions, EngineOptions, GatewayOptions
 from kvrelay.protocol.addresses import bind, join_address
 from kvrelay.protocol.auth import Credentials
@@ -75,6 +76,7 @@ def serve(
         supervisor = Supervisor(
             launches, cluster.drain_timeout_seconds, cluster.hang_timeout_seconds
         )
+        end_loading()
         asyncio.run(supervisor.run(ready_reader, banner))
 
 

@@ -83,6 +83,10 @@ class Cluster:
     def is_ready(self) -> bool:
         return self._has_been_whole and bool(self.dispatcher.ready("decode"))
 
+    @property
+    def model(self) -> ServedModel | None:
+        return self._model
+
     def check_open(self) -> ServedModel:
         """Raises the error that a new request would get now, if any."""
         if self._model is None:

@@ -6,7 +6,9 @@
 4. It is dropped when its connection closes or its heartbeats stop. It may be introduced again.
 """
 
+import asyncio
 import logging
+from collections import deque
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -16,6 +18,7 @@ from kvrelay.protocol.messages import (
     Booked,
     CacheChanges,
     Fingerprint,
+    Flush,
     Hello,
     Load,
     Message,
@@ -52,6 +55,7 @@ class _Contact:
     is_refused: bool = False
     silent_ticks: int = 0  # ticks and not seconds, so that a stall here is not blamed on workers
     reported: Load = field(default_factory=Load)
+    flushes: deque[asyncio.Event] = field(default_factory=deque)  # that it has yet to confirm
 
 
 class Roster:
@@ -75,6 +79,16 @@ class Roster:
 
     def close(self) -> None:
         self._switchboard.close()
+
+    async def flush_caches(self) -> None:
+        confirmations = []
+        for contact in self._contacts.values():
+            if contact.worker.is_ready:
+                contact.flushes.append(asyncio.Event())
+                confirmations.append(contact.flushes[-1])
+                self.send(contact.worker, Flush())
+        for confirmation in confirmations:
+            await confirmation.wait()
 
     def meet(self, info: Announce) -> None:
         if known := self._contacts.get(info.endpoint):
@@ -119,6 +133,8 @@ class Roster:
                 self._on_status(contact, message)
             case CacheChanges():
                 self.on_cache_changes(peer, message)
+            case Flush() if contact.flushes:
+                contact.flushes.popleft().set()
             case Updates():
                 self._events.on_updates(message)
             case PeerGone():
@@ -162,6 +178,8 @@ class Roster:
         worker = contact.worker
         del self._contacts[worker.info.endpoint]
         self._switchboard.hang_up(worker.info.endpoint)
+        for confirmation in contact.flushes:
+            confirmation.set()
         is_news = self._last_dropped.pop(worker.info.endpoint, None) != worker.info.id
         self._last_dropped[worker.info.endpoint] = worker.info.id
         if len(self._last_dropped) > MAX_REMEMBERED:

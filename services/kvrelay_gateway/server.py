@@ -1,7 +1,6 @@
 """A gateway process, from start to drained."""
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -13,6 +12,7 @@ from aiohttp import web
 
 from kvrelay.directory import Directory
 from kvrelay.directory.embedded import EmbeddedDirectory
+from kvrelay.heap import end_loading
 from kvrelay.protocol.addresses import join_address
 from kvrelay_gateway.api.app import Api
 from kvrelay_gateway.api.intake import Intake
@@ -30,7 +30,7 @@ async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> 
     """Serves until SIGTERM, and then until the requests in hand end or run out of time."""
     directory = directory or EmbeddedDirectory(spec.credentials, listening_fd=spec.directory_fd)
     intake = Intake(spec.name, spec.model, ModelTokenizer(Path(spec.folder)), spec.options)
-    gc.freeze()  # or each full collection would walk all of transformers, and stall streams
+    end_loading()
     listener = socket.socket(fileno=spec.http_fd)
 
     def on_whole() -> None:

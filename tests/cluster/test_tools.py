@@ -14,9 +14,14 @@ from tests.support.schemas import PERSON, POINT
 
 HELLO = [{"role": "user", "content": "Hello"}]
 PARAMETERS = {"register": PERSON, "move": POINT}
+# As people write them, with nothing said of further properties.
+DECLARED = {
+    name: {key: each[key] for key in ("properties", "required")}
+    for name, each in PARAMETERS.items()
+}
 TOOLS = [
     {"type": "function", "function": {"name": name, "description": "Does it", "parameters": schema}}
-    for name, schema in PARAMETERS.items()
+    for name, schema in DECLARED.items()
 ]
 NAMED = {"type": "function", "function": {"name": "register"}}
 

@@ -1,4 +1,4 @@
-"""Chat templates that show tools and reasoning in the manner of real families."""
+"""Variants of a tiny model: with templates in the manner of real families, or with a script."""
 
 import copy
 
@@ -38,4 +38,17 @@ def with_template(model, folder, template, added=()):
     tokenizer.add_tokens(list(added))
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
+    return folder
+
+
+def cycling_model(model, folder, text):
+    """Whatever the context, it follows each character of `text` with the next, round and round."""
+    cycler = copy.deepcopy(model.model).requires_grad_(False)
+    for name, parameter in cycler.named_parameters():
+        parameter.fill_("norm" in name)
+    tokens = [model.tokenizer.encode(char)[0] for char in text]
+    for place, (token, following) in enumerate(zip(tokens, [*tokens[1:], tokens[0]], strict=True)):
+        cycler.model.embed_tokens.weight[token, place] = cycler.lm_head.weight[following, place] = 1
+    cycler.save_pretrained(folder)
+    model.tokenizer.save_pretrained(folder)
     return folder

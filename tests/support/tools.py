@@ -1,5 +1,6 @@
 """Programs that tests run, and that `tests/get-tools` installs."""
 
+import importlib.util
 import os
 import shutil
 import socket
@@ -18,8 +19,17 @@ INSTALLED = Path(__file__).parents[2] / ".venv/tools/bin"
 def tool(name):
     if path := shutil.which(name) or shutil.which(name, path=INSTALLED):
         return path
-    give_up = pytest.fail if os.environ.get("REQUIRE_TOOLS") else pytest.skip
-    return give_up(f"{name} is not installed; see tests/get-tools")
+    return _give_up(f"{name} is not installed; see tests/get-tools")
+
+
+def package(name):
+    if importlib.util.find_spec(name):
+        return importlib.import_module(name)
+    return _give_up(f"{name} is not installed; `make test` installs it")
+
+
+def _give_up(reason):
+    (pytest.fail if os.environ.get("REQUIRE_TOOLS") else pytest.skip)(reason)
 
 
 def free_port():

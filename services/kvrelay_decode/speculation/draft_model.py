@@ -5,8 +5,6 @@ draw the same token at any temperature.
 """
 
 import math
-from itertools import takewhile
-from operator import eq
 
 import numpy as np
 
@@ -16,7 +14,7 @@ from kvrelay.engine.scheduler import Chunk, Scheduler
 from kvrelay.engine.sequence import Sequence
 from kvrelay.models.config import ModelConfig
 from kvrelay.radix.cache import RadixCache
-from kvrelay.radix.names import reusable_pages
+from kvrelay.radix.names import common_length, reusable_pages
 from kvrelay_decode.generation import Generation
 from kvrelay_decode.sampler import describe_rows
 
@@ -42,7 +40,7 @@ class _Shadow(Sequence):
         """Keeps the KV of the drafts that were accepted."""
         start = self.num_committed
         news = self.generation.tokens[start : self.generation.num_committed]
-        accepted = sum(takewhile(bool, map(eq, self.tokens[start:], news)))
+        accepted = common_length(self.tokens[start:], news)
         del self.tokens[start:]
         # The target's logits may have more columns, which no tokenizer produces.
         self.tokens.extend(min(token, vocab_size - 1) for token in news)

@@ -4,8 +4,10 @@ import asyncio
 import hmac
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -13,12 +15,15 @@ from aiohttp.typedefs import Handler
 
 from kvrelay.metrics import metrics_response
 from kvrelay_gateway.api.intake import Caller, Intake, Order
-from kvrelay_gateway.api.responses import json_response, send_stream, send_whole
+from kvrelay_gateway.api.responses import json_response, send_events, send_stream, send_whole
 from kvrelay_gateway.api.schema import MAX_BODY_BYTES
 from kvrelay_gateway.api.shapes import Shaper
 from kvrelay_gateway.cluster import Cluster
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.reply import Reply
+from kvrelay_gateway.sglang.info import InfoRoutes
+from kvrelay_gateway.sglang.reply import GenerateShaper
+from kvrelay_gateway.sglang.request import take_generate
 from kvrelay_gateway.structured.checker import GrammarChecker
 
 logger = logging.getLogger(__name__)
@@ -48,6 +53,8 @@ class Api:
             [
                 web.post("/v1/chat/completions", self._chat),
                 web.post("/v1/completions", self._completion),
+                web.post("/generate", self._sglang_generate),
+                *InfoRoutes(self._cluster, self._intake).routes(),
                 web.post("/tokenize", self._tokenize),
                 web.post("/detokenize", self._detokenize),
                 web.get("/v1/models", self._models),
@@ -108,24 +115,39 @@ class Api:
         lane = self._large_bodies if len(raw) > LARGE_BODY_BYTES else self._small_bodies
         return await asyncio.get_running_loop().run_in_executor(lane, work, raw, *more)
 
+    async def _take(self, request: web.Request, take: Callable[[bytes, Caller], T]) -> T:
+        caller = Caller(self._cluster.check_open(), self._authenticate(request))
+        return await self._read(request, take, caller)
+
+    @asynccontextmanager
+    async def _running(self, order: Order) -> AsyncIterator[Reply]:
+        """Whatever could refuse the order has had its say, so a status can be sent."""
+        if order.grammar:
+            order.constrain(await self._grammars.check(order.grammar))
+        with Reply(self._cluster, order.choices, order.choices_per_prompt) as reply:
+            if order.may_be_refused:
+                await reply.wait_until_taken()
+            yield reply
+
     async def _generate(
         self, request: web.Request, take: Callable[[bytes, Caller], Order]
     ) -> web.StreamResponse:
-        caller = Caller(self._cluster.check_open(), self._authenticate(request))
-        order = await self._read(request, take, caller)
-        if order.grammar:
-            order.constrain(await self._grammars.check(order.grammar))
+        order = await self._take(request, take)
         shaper = Shaper(order, self._intake.name, self._intake.tokenizer.vocabulary)
-        with Reply(self._cluster, order.choices, order.choices_per_prompt) as reply:
+        async with self._running(order) as reply:
             if order.stream:
-                return await send_stream(
-                    request,
-                    reply,
-                    shaper,
-                    include_usage=order.include_usage,
-                    may_be_refused=bool(order.choices[0].job.sampling.processors),
-                )
+                return await send_stream(request, reply, shaper, include_usage=order.include_usage)
             return await send_whole(reply, shaper)
+
+    async def _sglang_generate(self, request: web.Request) -> web.StreamResponse:
+        generate = await self._take(request, partial(take_generate, self._intake))
+        async with self._running(order := generate.order) as reply:
+            shaper = GenerateShaper(generate, reply, self._intake.tokenizer.vocabulary)
+            if order.stream:
+                return await send_events(request, order.id, shaper.events())
+            response = json_response(await shaper.whole())
+            response.headers["X-Request-Id"] = order.id
+            return response
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         return await self._generate(request, self._intake.chat)

@@ -51,6 +51,11 @@ class Order:
     id: str = ""
     grammar: GrammarSource | None = None  # its jobs get it once it has been checked
 
+    @property
+    def may_be_refused(self) -> bool:
+        """By a worker, which alone can check a processor's arguments."""
+        return bool(self.choices[0].job.sampling.processors)
+
     def constrain(self, grammar: str) -> None:
         for choice in self.choices:
             choice.job.sampling = replace(choice.job.sampling, grammar=grammar)
@@ -65,25 +70,25 @@ class Intake:
         self, name: str, config: ModelConfig, tokenizer: ModelTokenizer, options: GatewayOptions
     ) -> None:
         self.name, self.config, self.tokenizer = name, config, tokenizer
-        self._options = options
-        self._prompts = PromptReader(config, tokenizer)
+        self.options = options
+        self.prompts = PromptReader(config, tokenizer)
         self._eos = end_tokens(config, tokenizer.eos_token)
 
     def lexicon(self) -> Lexicon:
         return Lexicon(self.tokenizer.to_json(), self.config.vocab_size, sorted(self._eos))
 
     def chat(self, raw: bytes, caller: Caller) -> Order:
-        return self._order(self._parse(raw, ChatBody), caller)
+        return self.order(self._parse(raw, ChatBody), caller)
 
     def completion(self, raw: bytes, caller: Caller) -> Order:
-        return self._order(self._parse(raw, CompletionBody), caller)
+        return self.order(self._parse(raw, CompletionBody), caller)
 
     def tokenize(self, raw: bytes) -> dict[str, Any]:
         body = self._parse(raw, TokenizeBody)
         if (body.prompt is None) == (body.messages is None):
             raise bad_field("prompt", "give either prompt or messages")
         if body.prompt is None:
-            tokens = self._prompts.render(body)
+            tokens = self.prompts.render(body)
         else:
             tokens = self.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
         return {"tokens": tokens, "count": len(tokens), "max_model_len": self.config.context_length}
@@ -103,18 +108,21 @@ class Intake:
         self.check_model(body.model)
         return body
 
-    def _order(self, body: ChatBody | CompletionBody, caller: Caller) -> Order:
-        if body.priority and self._options.scheduling_policy == "fcfs":
+    def order(
+        self, body: ChatBody | CompletionBody, caller: Caller, prompts: list[Prompt] | None = None
+    ) -> Order:
+        """`prompts` stand in for a completion's own."""
+        if body.priority and self.options.scheduling_policy == "fcfs":
             raise bad_field("priority", "this server takes requests in order of arrival")
         samplings, rules = sampling_of_each_choice(body, self.config, self._eos), text_rules(body)
         processors = processor_calls(body, caller.served.processors)
         samplings = [replace(each, processors=processors) for each in samplings]
         grammar = read_constraint(body)
         if isinstance(body, ChatBody):
-            prompts = [self._prompts.chat(body)]
+            prompts = [self.prompts.chat(body)]
             grammar, rules = self._structure_chat(body, prompts[0], grammar, rules)
         else:
-            prompts = self._prompts.completion(body)
+            prompts = prompts or self.prompts.completion(body)
         _check_total_size(body, prompts)
 
         id = new_request_id(is_chat=isinstance(body, ChatBody))
@@ -139,7 +147,7 @@ class Intake:
     def _structure_chat(
         self, body: ChatBody, prompt: Prompt, constraint: GrammarSource | None, rules: TextRules
     ) -> tuple[GrammarSource | None, TextRules]:
-        conversations = self._prompts.conversations
+        conversations = self.prompts.conversations
         thinking = conversations.thinking(prompt.tokens)
         if thinking is Thinking.MAY and body.continue_final_message:
             thinking = Thinking.NO
@@ -168,20 +176,19 @@ class Intake:
 
         fingerprint = caller.served.fingerprint
         # With caching off, a random root shares nothing, and all else works as ever.
-        unshared = None if self._options.enable_prefix_caching else secrets.token_bytes(16)
-        tenant = None if self._options.share_cache_between_keys else caller.api_key
+        unshared = None if self.options.enable_prefix_caching else secrets.token_bytes(16)
+        tenant = None if self.options.share_cache_between_keys else caller.api_key
         root = root_name(fingerprint, tenant, body.cache_salt, unshared)
         tokens = token_array(prompt.tokens)
         names = page_names(root, tokens, fingerprint.page_size)
         for sampling in samplings:
-            is_scored = prompt.echo is not None and sampling.top_logprobs is not None
             yield Job(
                 prompt=tokens,
                 root=root,
                 names=names,
                 page_size=fingerprint.page_size,
                 sampling=replace(sampling, max_tokens=min(wanted, room)),
-                score_from=1 if is_scored else None,
+                score_from=prompt.score_from,
                 priority=body.priority,
             )
 
@@ -190,7 +197,11 @@ def _check_total_size(body: ChatBody | CompletionBody, prompts: list[Prompt]) ->
     tokens = sum(len(prompt.tokens) for prompt in prompts) * body.n
     if tokens > (limit := schema.MAX_TOTAL_PROMPT_TOKENS):
         raise bad_field(body.prompt_field, f"prompt tokens times n may be at most {limit}")
-    if isinstance(body, CompletionBody) and body.echo and body.logprobs is not None:
-        entries = tokens * (body.logprobs + 1)
+    if isinstance(body, CompletionBody) and body.logprobs is not None:
+        scored = sum(len(each.tokens) - each.score_from + 1 for each in prompts if each.score_from)
+        entries = scored * body.n * (body.logprobs + 1)
         if entries > (limit := schema.MAX_PROMPT_LOGPROBS):
-            raise bad_field("echo", f"asks for {entries} prompt logprobs; the limit is {limit}")
+            raise bad_field(
+                "echo" if body.echo else "return_logprob",
+                f"asks for {entries} prompt logprobs; the limit is {limit}",
+            )

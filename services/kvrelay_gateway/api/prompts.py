@@ -1,6 +1,6 @@
 """Prompts as clients give them (text, token ids or messages), as checked token ids."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from kvrelay.models.config import ModelConfig
@@ -17,6 +17,7 @@ TOO_LONG = "context_length_exceeded"
 class Prompt(NamedTuple):
     tokens: list[int]
     echo: str | None = None  # the text to send back before the reply
+    score_from: int | None = None  # the first position to get a logprob
 
 
 def check_token_ids(field: str, tokens: Collection[int], vocab_size: int) -> None:
@@ -45,7 +46,8 @@ class PromptReader:
             echo = None
             if body.echo:
                 echo = given if isinstance(given, str) else self._tokenizer.decode(given)
-            prompts.append(Prompt(tokens, echo))
+            is_scored = body.echo and body.logprobs is not None
+            prompts.append(Prompt(tokens, echo, 1 if is_scored else None))
         return prompts
 
     def chat(self, body: ChatBody) -> Prompt:
@@ -53,7 +55,25 @@ class PromptReader:
         self._check("messages", tokens := self.render(body))
         return Prompt(tokens)
 
-    def render(self, body: ChatBody | TokenizeBody) -> list[int]:
+    def texts(self, texts: Iterable[str], chat: TokenizeBody | None, n: int) -> list[Prompt]:
+        """Raw prompts, or with `chat`, starts of the reply to it."""
+        prompts, total = [], 0
+        for text in texts:
+            self._check("prompt", tokens := self.tokenize(text, chat))
+            prompts.append(Prompt(tokens))
+            # Checked as it goes, since each may repeat a long prompt that the body holds once.
+            total += len(tokens) * n
+            if len(prompts) * n > schema.MAX_SEQUENCES or total > schema.MAX_TOTAL_PROMPT_TOKENS:
+                limits = f"{schema.MAX_SEQUENCES}, with {schema.MAX_TOTAL_PROMPT_TOKENS} tokens"
+                raise bad_field("prompt", f"prompts times n may be at most {limits}")
+        return prompts
+
+    def tokenize(self, text: str, chat: TokenizeBody | None) -> list[int]:
+        messages = chat.messages if chat else None
+        self._check_chars("prompt", len(text) + sum(len(_text_of(each)) for each in messages or ()))
+        return self.render(chat, text) if chat else self._tokenizer.encode(text)
+
+    def render(self, body: ChatBody | TokenizeBody, reply_start: str = "") -> list[int]:
         """The messages through the model's template, whether or not they fit the context."""
         variables = body.chat_template_kwargs
         schema.check_depth("chat_template_kwargs", variables, schema.MAX_TEMPLATE_KWARGS_DEPTH)
@@ -66,6 +86,7 @@ class PromptReader:
             messages,
             variables,
             tools=tools,
+            reply_start=reply_start,
             add_generation_prompt=opens_reply,
             continue_final_message=body.continue_final_message,
         )

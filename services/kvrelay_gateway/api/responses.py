@@ -1,6 +1,7 @@
 """Sends a reply: as one JSON body, or as server-sent events."""
 
 import asyncio
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
@@ -43,28 +44,29 @@ async def send_whole(reply: Reply, shaper: Shaper) -> web.Response:
 
 
 async def send_stream(
-    request: web.Request,
-    reply: Reply,
-    shaper: Shaper,
-    *,
-    include_usage: bool,
-    may_be_refused: bool = False,
+    request: web.Request, reply: Reply, shaper: Shaper, *, include_usage: bool
 ) -> web.StreamResponse:
-    """With `may_be_refused` the status waits for the worker, so that a bad field is still a 400."""
-    if may_be_refused:
-        await reply.wait_until_taken()
-    response = web.StreamResponse(headers=EVENT_STREAM_HEADERS | {"X-Request-Id": shaper.id})
+    async def chunks() -> AsyncIterator[Any]:
+        async for delta, is_last in reply.deltas():
+            chunk = shaper.envelope([shaper.choice(delta)])
+            if is_last and not include_usage:
+                chunk["stats"] = reply.stats()
+            yield chunk
+        if include_usage:
+            yield shaper.envelope([], usage=reply.usage(), stats=reply.stats())
+
+    return await send_events(request, shaper.id, chunks())
+
+
+async def send_events(
+    request: web.Request, id: str, events: AsyncIterator[Any]
+) -> web.StreamResponse:
+    response = web.StreamResponse(headers=EVENT_STREAM_HEADERS | {"X-Request-Id": id})
     with suppress(ConnectionError):  # the client has left
         await response.prepare(request)
         try:
-            async for delta, is_last in reply.deltas():
-                chunk = shaper.envelope([shaper.choice(delta)])
-                if is_last and not include_usage:
-                    chunk["stats"] = reply.stats()
-                await response.write(_event(chunk))
-            if include_usage:
-                last = shaper.envelope([], usage=reply.usage(), stats=reply.stats())
-                await response.write(_event(last))
+            async for event in events:
+                await response.write(_event(event))
         except ApiError as error:
             await response.write(_event(error.body()))
         await response.write_eof(b"data: [DONE]\n\n")

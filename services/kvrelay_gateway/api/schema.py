@@ -39,20 +39,24 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "suffix": ("",),
+    "stop_regex": ([], ""),
+    "image_data": ([],),
+    "return_hidden_states": (False,),
     "store": (False,),
     "use_beam_search": (False,),
 } | dict.fromkeys(
     [
         *("custom_logit_processor", "structural_tag", "guided_whitespace_pattern"),
+        *("audio_data", "video_data", "input_embeds", "token_ids_logprob", "session_params"),
         *("audio", "prediction", "reasoning_effort", "verbosity", "web_search_options"),
         *("chat_template", "lora_path", "prompt_logprobs", "truncate_prompt_tokens"),
     ],
     (),
 )
-# OpenAI's own bookkeeping, which has no bearing on a reply.
+# Other servers' own bookkeeping, which has no bearing on a reply.
 IMMATERIAL = {
     *("user", "metadata", "safety_identifier", "service_tier", "parallel_tool_calls"),
-    *("prompt_cache_key", "prompt_cache_retention"),
+    *("prompt_cache_key", "prompt_cache_retention", "rid", "spaces_between_special_tokens"),
 }
 
 
@@ -249,6 +253,10 @@ def parse_body(raw: bytes, kind: type[B]) -> B:
         raise ApiError(400, f"the body is not a JSON object in UTF-8: {error}") from error
     if len(document) > MAX_FIELDS:
         raise ApiError(400, f"the JSON body has more than {MAX_FIELDS} fields")
+    return convert_fields(document, kind)
+
+
+def convert_fields(document: dict[str, Any], kind: type[B]) -> B:
     fields = {
         # JSON has one kind of number, and some clients write 5 as 5.0.
         name: int(value) if isinstance(value, float) and value.is_integer() else value

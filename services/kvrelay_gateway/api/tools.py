@@ -11,6 +11,7 @@ from kvrelay_gateway.structured.lark import Calls, Schema
 from kvrelay_gateway.structured.sources import GrammarSource
 from kvrelay_gateway.text.tool_calls import CallFormat, CallRules
 
+PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
@@ -72,7 +73,17 @@ def _parameters(function: Function) -> Schema:
         return NO_ARGUMENTS
     if function.parameters.get("type", "object") != "object":
         raise bad_field("tools", f"the parameters of {function.name} must be of type object")
-    return function.parameters | {"type": "object"}
+    parameters = function.parameters | {"type": "object"}
+    # A function cannot use arguments that it does not declare, and small models like to add some.
+    declared, required = parameters.get("properties"), parameters.get("required", [])
+    is_plain = isinstance(declared, dict) and parameters.keys() <= PLAIN_KEYWORDS
+    if (
+        is_plain
+        and isinstance(required, list)
+        and all(each in list(declared or ()) for each in required)
+    ):
+        parameters["additionalProperties"] = False
+    return parameters
 
 
 def past_call(call: schema.ToolCall) -> dict[str, Any]:

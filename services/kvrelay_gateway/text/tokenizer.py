@@ -43,6 +43,7 @@ class ModelTokenizer:
         variables: dict[str, Any],
         *,
         tools: list[dict[str, Any]] | None = None,
+        reply_start: str = "",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> list[int]:
@@ -64,7 +65,7 @@ class ModelTokenizer:
             raise bad_field(
                 "messages", f"the model's chat template refused them: {error}"
             ) from error
-        return self._control.encode(rendered)
+        return self._control.encode(rendered + self._control.hide(reply_start))
 
 
 def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:

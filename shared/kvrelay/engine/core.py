@@ -20,6 +20,7 @@ from kvrelay.protocol.messages import (
     EndFetch,
     Fetch,
     FetchFailed,
+    Flush,
     Hello,
     Landed,
     Message,
@@ -72,6 +73,10 @@ class Engine(ABC, Generic[S]):
             case Hello():
                 self._gateways.add(peer)
                 self.link.send(peer, CacheChanges(self.cache.cached_names(), []))
+            case Flush():
+                self.cache.flush()
+                self._report_cache_changes()
+                self.link.send(peer, message)
             case Fetch():
                 if reason := self._serve_fetch(peer, message):
                     self.link.send(peer, FetchFailed(message.id, reason))

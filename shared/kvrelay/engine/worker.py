@@ -6,7 +6,6 @@ step: one that still finishes layers is busy, and one that does not has hung.
 
 import asyncio
 import faulthandler
-import gc
 import logging
 import signal
 import socket
@@ -31,6 +30,7 @@ from kvrelay.engine.spec import WorkerSpec
 from kvrelay.engine.startup import start_runner
 from kvrelay.engine.step_loop import StepLoop
 from kvrelay.errors import StartupError, WorkerHungError
+from kvrelay.heap import end_loading
 from kvrelay.options import ClusterOptions
 from kvrelay.protocol.addresses import LOOPBACK, bind, join_address
 from kvrelay.protocol.messages import (
@@ -202,5 +202,5 @@ class Worker:
         runner = start_runner(self._spec)
         self._copier = Copier(runner.device)
         engine = self._make_engine(runner, self, self._spec.options.transfer_timeout_seconds)
-        gc.freeze()  # or each full collection would walk all of torch, between two steps
+        end_loading()
         return engine

@@ -1,8 +1,8 @@
 """Every message between services.
 
 worker  -> directory   Announce, again and again
-gateway -> worker      Hello, once a connection; Booked or Refuse; Generate; Cancel
-worker  -> gateway     Status, as a heartbeat; CacheChanges, unless Redis carries them; Updates
+gateway -> worker      Hello, once a connection; Booked or Refuse; Generate; Cancel; Flush
+worker  -> gateway     Status, as a heartbeat; CacheChanges, unless Redis has them; Updates; Flush
 receiver -> holder     Fetch; Landed; Busy; EndFetch
 holder -> receiver     Pages, with the KV in a second frame; Computing; Busy; FetchFailed
 """
@@ -214,6 +214,10 @@ class Cancel(_Message, frozen=True):
     id: int
 
 
+class Flush(_Message, frozen=True):
+    """Asks a worker to forget every page that is not in use. It is sent back once that is done."""
+
+
 class Updates(_Message, frozen=True):
     updates: list[Update]
 
@@ -287,6 +291,7 @@ Message = (
     | CacheChanges
     | Generate
     | Cancel
+    | Flush
     | Updates
     | Fetch
     | Pages

@@ -112,6 +112,11 @@ class RadixCache:
         lease._tip, lease.num_published = self._root, 0
         del lease.pages[:]
 
+    def flush(self) -> None:
+        """Evicts all that is not pinned."""
+        while self._unpinned:
+            self._evict(self.num_pages)
+
     def take_changes(self) -> CacheChanges | None:
         """The net change in cached names since the last call."""
         changes, self._changes = self._changes, {}

@@ -4,6 +4,8 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Container, Iterable, Sequence
 from hashlib import sha256
+from itertools import takewhile
+from operator import eq
 from typing import TypeAlias
 
 import msgspec
@@ -37,6 +39,11 @@ def reusable_pages(first_predicted: int, page_size: int) -> int:
     Pages hold no logits, so the token before that position has to be run.
     """
     return (first_predicted - 1) // page_size
+
+
+def common_length(ours: Iterable[object], theirs: Iterable[object]) -> int:
+    """How many leading tokens two sequences share."""
+    return sum(takewhile(bool, map(eq, ours, theirs)))
 
 
 def count_held(names: Sequence[bytes], held: Container[bytes]) -> int:

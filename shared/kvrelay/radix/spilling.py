@@ -51,6 +51,14 @@ class SpillingCache(RadixCache):
                     self._free_slots.append(self._slot_of.pop(name))
         super().publish(lease, names)
 
+    def flush(self) -> None:
+        super()._on_evict(list(self._slot_of), [])
+        self._free_slots += self._slot_of.values()
+        self._slot_of.clear()
+        num_slots, self.num_slots = self.num_slots, 0  # so that nothing spills meanwhile
+        super().flush()
+        self.num_slots = num_slots
+
     def cached_names(self) -> list[bytes]:
         return [*super().cached_names(), *self._slot_of]
 

@@ -1,0 +1,1 @@
+"""Programs in the language, and a logits processor. Each file says how to run it."""

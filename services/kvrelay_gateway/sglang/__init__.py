@@ -1,0 +1,1 @@
+"""SGLang's native routes, as an adapter over the request path of OpenAI's."""
