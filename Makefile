@@ -31,5 +31,5 @@ lint: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --editable ".[dev]"
-	$(BIN)/pip install --no-deps sglang==1.0.1  # only its client is run, against our server
+	$(BIN)/pip install --no-deps --upgrade --target .venv/sglang sglang==1.0.1  # for its client
 	touch $@

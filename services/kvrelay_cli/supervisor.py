@@ -91,7 +91,8 @@ class Supervisor:
         missed: int | None = None  # until the first pulse, which follows the slow imports
         while True:
             with suppress(TimeoutError):
-                return await asyncio.wait_for(process.wait(), PULSE_SECONDS)
+                async with asyncio.timeout(PULSE_SECONDS):
+                    return await process.wait()
             try:
                 lifeline.recv(4096)
                 missed = 0

@@ -2,6 +2,7 @@
 
 import pickle
 import socket
+from contextlib import suppress
 from urllib.parse import urlsplit
 
 import pytest
@@ -36,7 +37,8 @@ def test_junk_and_strangers_are_dropped_and_counted(llama, secret_file, is_encry
                 if credentials:
                     credentials.present_on(caller)
                 caller.connect(decode.endpoint)
-                caller.send(frame, copy=False)
+                with suppress(zmq.Again):  # it may have been cut off already
+                    caller.send(frame, zmq.DONTWAIT, copy=False)
                 wait_for(lambda: decode.metrics()["kvrelay_dropped_total", kind] > before, kind, 30)
                 return caller.poll(50)
 

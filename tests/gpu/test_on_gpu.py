@@ -6,11 +6,15 @@ import pytest
 import torch
 import transformers
 
+from kvrelay.protocol.messages import Origin
+from kvrelay_decode.speculation import draft_model
+from kvrelay_gateway.structured import lark
 from kvrelay_kernels import triton_ops, twins
 from kvrelay_kernels.batch import Span
 from tests.support.engines import Pair, make_runner
 from tests.support.kernels import random_step
 from tests.support.models import FAMILIES, prompt
+from tests.support.schemas import PERSON
 from tests.support.server import Server, cached_tokens, tokens_of
 
 pytestmark = pytest.mark.gpu
@@ -101,3 +105,20 @@ def test_the_whole_service_sizes_its_pools_and_gives_transformers_tokens(llama):
         cold, warm = (server.complete(prompt(300), 20) for _ in range(2))
     assert tokens_of(cold) == tokens_of(warm) == llama.greedy(prompt(300), 20)
     assert cold["stats"]["transferred_tokens"] == cached_tokens(warm) == 288
+
+
+@pytest.mark.parametrize("speculative", ["ngram", "draft"])
+def test_forced_runs_and_drafts_in_graphs_give_the_plain_tokens(llama, speculative, monkeypatch):
+    monkeypatch.setattr(draft_model, "relative_cost", lambda *_: 0)
+    draft = llama.folder if speculative == "draft" else speculative
+    requests = [{"grammar": f"start: {lark.json_value(PERSON)}"}, {"logit_bias": {9: 50.0}}, {}]
+    outputs = []
+    for decode in ({"enable_jump_forward": False}, {"speculative": draft}):
+        pair = Pair(llama.folder, steps_ahead=True, device="cuda", decode=decode)
+        ids = [pair.submit(prompt(40), 60, **settings) for settings in requests]
+        pair.settle()
+        outputs.append(list(map(pair.tokens, ids)))
+    assert outputs[0] == outputs[1]
+    assert {each for id in ids for update in pair.updates[id] for each in update.origins} == {
+        *Origin
+    }

@@ -170,3 +170,13 @@ async def test_the_lease_of_a_worker_that_died_runs_out(world, monkeypatch):
     assert client.exists(lease_key("w"), cache_key("w")) == 2  # renewed
     worker.feed.take = lambda _: asyncio.Future()  # it never writes again
     await eventually(lambda: not client.keys())
+
+
+@only_redis
+async def test_both_sides_stop_whenever_they_are_cancelled(world):
+    for turns in range(60):
+        members = world.worker("w"), world.gateway()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        async with asyncio.timeout(20):
+            await asyncio.gather(*(member.stop() for member in members))

@@ -5,6 +5,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,16 +14,18 @@ import redis
 
 from tests.support.server import wait_for
 
-INSTALLED = Path(__file__).parents[2] / ".venv/tools/bin"
+VENV = Path(__file__).parents[2] / ".venv"
 
 
 def tool(name):
-    if path := shutil.which(name) or shutil.which(name, path=INSTALLED):
+    if path := shutil.which(name) or shutil.which(name, path=VENV / "tools/bin"):
         return path
     return _give_up(f"{name} is not installed; see tests/get-tools")
 
 
 def package(name):
+    """Each has a folder of its own, where pip does not miss its dependencies."""
+    sys.path.append(str(VENV / name))
     if importlib.util.find_spec(name):
         return importlib.import_module(name)
     return _give_up(f"{name} is not installed; `make test` installs it")

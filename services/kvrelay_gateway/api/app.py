@@ -105,7 +105,8 @@ class Api:
         if (request.content_length or 0) > MAX_BODY_BYTES:
             raise too_large
         try:
-            raw = await asyncio.wait_for(request.read(), BODY_TIMEOUT_SECONDS)
+            async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
+                raw = await request.read()
         except web.HTTPRequestEntityTooLarge as error:
             raise too_large from error
         except TimeoutError as error:

@@ -47,7 +47,8 @@ class InfoRoutes:
 
     async def _flush_cache(self, request: web.Request) -> web.Response:
         try:
-            await asyncio.wait_for(self._cluster.roster.flush_caches(), FLUSH_TIMEOUT_SECONDS)
+            async with asyncio.timeout(FLUSH_TIMEOUT_SECONDS):
+                await self._cluster.roster.flush_caches()
         except TimeoutError as error:
             raise ApiError(504, f"a worker has not flushed in {FLUSH_TIMEOUT_SECONDS} s") from error
         return json_response({"status": "flushed"})

@@ -63,7 +63,7 @@ class RedisDirectory:
 
     async def advertise(self, worker: Announce, feed: CacheFeed) -> None:
         try:
-            while True:
+            while _is_wanted():
                 try:
                     await self._redis.ping()  # a listing is too large to build in vain
                     await self._keep_listed(worker, feed)
@@ -80,7 +80,7 @@ class RedisDirectory:
     async def watch(self, mirror: Mirror) -> None:
         workers: list[Announce] = []
         try:
-            while True:
+            while _is_wanted():
                 try:
                     workers = await self._read_leases()
                     self._note_success()
@@ -101,7 +101,7 @@ class RedisDirectory:
         announce, stream = encode(worker), cache_key(worker.id)
         lease = self._credentials.sign(announce) + announce
         batch, entries, weight = [feed.start_over()], 0, 0
-        while True:
+        while _is_wanted():
             writes = self._redis.pipeline(transaction=True)
             for changes in batch:
                 if changes.is_listing:
@@ -172,6 +172,13 @@ class RedisDirectory:
         if self._is_down:
             self._is_down = False
             logger.info("Redis is available again")
+
+
+def _is_wanted() -> bool:
+    """Raises if the task has been cancelled, which redis-py can swallow on Python 3.11."""
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
+    return True
 
 
 def _read_entry(entry_id: bytes, fields: dict[bytes, bytes]) -> CacheChanges:

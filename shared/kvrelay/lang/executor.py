@@ -51,7 +51,7 @@ class Executor:
     def __init__(self, run: Run, defaults: Chosen) -> None:
         self.run, self.defaults = run, defaults
         self.transcript = Transcript()
-        self.streaming: tuple[str | None, str] = None, ""  # a variable, and its text so far
+        self.streaming: tuple[Future[Any] | None, str] = None, ""  # a step, and its text so far
         self.changed = promise()  # is replaced each time that it is fulfilled
         self._error: BaseException | None = None
         self._steps: deque[tuple[Callable[[], Awaitable[Any]], Future[Any]]] = deque()
@@ -126,7 +126,7 @@ class Executor:
 
         def show(piece: str) -> None:
             self.transcript = self.transcript.append(piece)
-            self.streaming = gen.name, self.transcript.text[len(before.text) :]
+            self.streaming = self._steps[0][1], self.transcript.text[len(before.text) :]
             self._announce()
 
         if (

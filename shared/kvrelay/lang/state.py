@@ -218,7 +218,8 @@ class State:
             elif end and is_over:
                 text = end.result().text
             else:
-                text = executor.streaming[1] if executor.streaming[0] == name else ""
+                step, text = executor.streaming
+                text = text if end and step is end else ""
             if text[sent:]:
                 yield text[sent:]
                 sent = len(text)
