@@ -1,8 +1,12 @@
 import asyncio
 import pickle
+import socket
+import time
+from urllib.parse import urlsplit
 
 import pytest
 import zmq
+from zmq.utils.monitor import parse_monitor_message
 
 from kvrelay.protocol.messages import VERSION, Cancel, PeerGone, encode
 from kvrelay.protocol.switchboard import Switchboard
@@ -51,8 +55,24 @@ async def test_junk_is_dropped_and_the_next_message_arrives(make):
     listener, at_listener = make()
     good = encode(Cancel(7))
     junk = [b"", pickle.dumps(Cancel(1)), VERSION + b"\xc1", good[:-1], good.replace(b"/1", b"/0")]
-    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
-        socket.connect(listener.listen("127.0.0.1"))
+    with zmq.Context() as context, context.socket(zmq.DEALER) as caller:
+        caller.connect(listener.listen("127.0.0.1"))
         for frame in (*junk, good):
-            socket.send(frame)
+            caller.send(frame)
         assert (await at_listener())[1] == Cancel(7)
+
+
+async def test_a_message_that_arrives_as_a_stranger_leaves_is_not_missed(make, monkeypatch):
+    (listener, at_listener), (dialler, _) = make(), make()
+
+    def parse_slowly(event):
+        dialler.send(endpoint, Cancel(1))
+        time.sleep(0.2)
+        return parse_monitor_message(event)
+
+    monkeypatch.setattr("kvrelay.protocol.switchboard.parse_monitor_message", parse_slowly)
+    dialler.send(endpoint := listener.listen("127.0.0.1"), Cancel(0))
+    await at_listener()
+    await asyncio.sleep(0.05)  # until the listener waits for more
+    socket.create_connection(("127.0.0.1", urlsplit(endpoint).port)).close()
+    assert (await at_listener())[1] == Cancel(1)

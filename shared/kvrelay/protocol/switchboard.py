@@ -161,6 +161,7 @@ class Switchboard:
 
 async def _let_reader_finish(socket: zmq.asyncio.Socket) -> None:
     """Waits until a departed peer's last words have been delivered."""
-    while await socket.poll(timeout=0):
+    # Not `poll`: it would use up the edge that wakes the reader, which this call passes on.
+    while int(socket.get(zmq.EVENTS)) & zmq.POLLIN:
         await asyncio.sleep(0)
     await asyncio.sleep(0)
