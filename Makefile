@@ -31,5 +31,6 @@ lint: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --editable ".[dev]"
-	$(BIN)/pip install --no-deps --upgrade --target .venv/sglang sglang==1.0.1  # for its client
+	@# Tests run SGLang's own client against our server.
+	$(BIN)/pip install --no-deps --no-compile --upgrade --target .venv/sglang sglang==1.0.1
 	touch $@

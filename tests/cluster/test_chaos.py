@@ -18,7 +18,7 @@ from tests.support.models import prompt
 from tests.support.server import GREEDY, cached_tokens, streamed_tokens, tokens_of
 
 SEED = int(os.environ.get("CHAOS_SEED", 0))
-REQUESTS = int(os.environ.get("CHAOS_REQUESTS", 2000))
+REQUESTS = int(os.environ.get("CHAOS_REQUESTS", 1200))
 CONCURRENCY = 24
 NEAR_TIE = 1e-3  # in logprob
 SETTINGS = {

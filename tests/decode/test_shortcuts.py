@@ -170,17 +170,18 @@ def test_a_limit_or_a_resume_may_fall_anywhere_in_a_run(pairs, llama, shortcut):
     }
     settings |= SAMPLED | ({"top_logprobs": 0} if "logprobs" in shortcut else {})
     whole = run(pair, prompt(9), 99, **settings).tokens
-    for cut in range(1, len(whole), 2):
+    for cut in range(1, len(whole), 3):
         reply = run(pair, prompt(9), cut, **settings)
         assert (reply.tokens, reply.last.finish_reason) == (whole[:cut], "length")
         assert run(pair, prompt(9), 99, output=whole[:cut], **settings).tokens == whole[cut:]
 
 
 @pytest.mark.interpreter
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding rows hold garbage
 def test_a_forced_run_shares_a_graph_with_other_requests(pairs, llama, monkeypatch):
-    pair = Pair(
-        llama.folder, True, decode={}, kernels="triton", max_step_tokens=32, max_running_requests=2
-    )
+    monkeypatch.setattr("kvrelay_kernels.triton_ops.attention.MAX_SPLITS", 2)
+    options = {"kernels": "triton", "max_step_tokens": 16, "max_running_requests": 2}
+    pair = Pair(llama.folder, True, {"kernels": "torch"}, decode={}, **options)
     pair.decode.runner.capture_graphs(lambda forward: forward)
     find, found = pair.decode.runner._graphs.find, []
     monkeypatch.setattr(

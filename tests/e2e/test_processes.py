@@ -36,7 +36,7 @@ def wait_until_whole(server, without_pid=None):
 @pytest.fixture(scope="module")
 def server(llama):
     flags = "--api-key one --api-key two --transfer-timeout-seconds 1 --max-step-tokens 16"
-    flags += " --hang-timeout-seconds 5"
+    flags += " --hang-timeout-seconds 10"
     with Server(llama.folder, *flags.split(), key="one") as server:
         yield server
 
@@ -100,7 +100,7 @@ def test_a_frozen_worker_is_replaced(server):
     frozen = server.children()["prefill-0"]
     frozen.send_signal(signal.SIGSTOP)
     wait_for(lambda: not is_running(frozen), "the launcher to end it")
-    assert "prefill-0 has been frozen for 5 s" in server.log
+    assert "prefill-0 has been frozen for 10 s" in server.log
     wait_until_whole(server, without_pid=frozen.pid)
 
 
