@@ -1,0 +1,1 @@
+"""`kvrelay bench`: load for any OpenAI-compatible server, and timings of the kernels."""
