@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 Policy = Literal["lpm", "fcfs", "priority"]
+Quantization = Literal["fp8", "int4", "mxfp4"]
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400 * 365)]
@@ -31,6 +32,13 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     load_format: Annotated[
         Literal["auto", "dummy"], flag("dummy is seeded random weights, for benchmarks")
     ] = "auto"
+    quantization: Annotated[
+        Quantization | None,
+        flag("quantize a plain checkpoint as it loads; by default, as the checkpoint says"),
+    ] = None
+    packed_scales: Annotated[
+        bool, flag("hold MXFP4 experts' scales in half the bytes, wherever that is exact")
+    ] = False
     kernels: Annotated[
         Literal["auto", "triton", "torch"], flag("auto is Triton on a GPU and torch on CPU")
     ] = "auto"
@@ -135,6 +143,12 @@ class GatewayOptions(Struct, frozen=True, kw_only=True):
         Annotated[float, Meta(ge=0, le=1)],
         flag("cost of fetching a token's KV, as a share of computing it; at 1 no holder is asked"),
     ] = 0.25
+    allowed_image_host: Annotated[
+        tuple[str, ...], flag("a host that image URLs may name; repeat it for several")
+    ] = ()
+    max_images: Annotated[Count, flag("most images in one request")] = 16
+    max_image_bytes: Annotated[Count, flag("largest image file")] = 5 * 2**20
+    max_image_pixels: Annotated[Count, flag("most pixels in one image")] = 50_000_000
 
 
 class ClusterOptions(Struct, frozen=True, kw_only=True):

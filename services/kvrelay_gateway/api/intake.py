@@ -50,6 +50,7 @@ class Order:
     with_token_ids: bool
     id: str = ""
     grammar: GrammarSource | None = None  # its jobs get it once it has been checked
+    with_token_origins: bool = False
 
     @property
     def may_be_refused(self) -> bool:
@@ -142,6 +143,7 @@ class Intake:
             with_token_ids=body.return_token_ids,
             id=id,
             grammar=grammar,
+            with_token_origins=body.return_token_origins,
         )
 
     def _structure_chat(

@@ -126,6 +126,7 @@ class GenerationBody(Body, kw_only=True):
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31)] = 0
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
     return_token_ids: bool = False
+    return_token_origins: bool = False
     logits_processors: Annotated[tuple[ProcessorRequest, ...], Meta(max_length=8)] = ()
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None

@@ -13,7 +13,7 @@ from torch import Tensor
 from kvrelay.engine.device import stage, upload
 from kvrelay.engine.graphs import BUCKETS, Capture, StepGraphs
 from kvrelay.engine.scheduler import Chunk, S
-from kvrelay.models.decoder import Decoder
+from kvrelay.models.decoder import Decoder, Embeddings
 from kvrelay.protocol.messages import Capacity, Fingerprint
 from kvrelay_kernels.batch import BatchLayout, RaggedBatch, Span, pack_step
 
@@ -49,10 +49,15 @@ class ModelRunner:
         self._kv_only = kv_only
         self._graphs: StepGraphs | None = None
 
-    def run(self, spans: Sequence[Span], sampled: Tensor | None = None) -> Tensor:
+    def run(
+        self,
+        spans: Sequence[Span],
+        sampled: Tensor | None = None,
+        embeddings: Embeddings | None = None,
+    ) -> Tensor:
         """Launches a step. Returns its tokens' hidden states, valid until the next launch."""
         num_tokens = sum(len(span.tokens) for span in spans)
-        graph = self._graphs and self._graphs.find(num_tokens)
+        graph = self._graphs.find(num_tokens) if self._graphs and not embeddings else None
         packed, layout = pack_step(
             spans, self.page_size, self.config.group_size, graph.layout if graph else None
         )
@@ -64,7 +69,7 @@ class ModelRunner:
         batch = layout.view(inputs)
         if sampled is not None:
             batch.tokens.copy_(resolve_placeholders(batch.tokens, sampled))
-        return (graph.replay() if graph else self._forward(batch))[:num_tokens]
+        return (graph.replay() if graph else self._forward(batch, embeddings))[:num_tokens]
 
     def read_pages(self, pages: Sequence[int]) -> Tensor:
         return self.model.kernels.gather_pages(self.pool, upload(pages, np.int32, self.device))
@@ -106,5 +111,5 @@ class ModelRunner:
         max_page_ids = sequences * -(-self.max_length // self.page_size)
         self._graphs = StepGraphs(self._forward, capture, layouts, max_page_ids, self.device)
 
-    def _forward(self, batch: RaggedBatch) -> Tensor:
-        return self.model.forward(batch, self.pool, kv_only=self._kv_only)
+    def _forward(self, batch: RaggedBatch, embeddings: Embeddings | None = None) -> Tensor:
+        return self.model.forward(batch, self.pool, kv_only=self._kv_only, embeddings=embeddings)

@@ -12,6 +12,7 @@ from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.spec import WorkerSpec
 from kvrelay.errors import StartupError
 from kvrelay.models.decoder import Decoder
+from kvrelay.models.storage import Storage
 from kvrelay.models.weights import Checkpoint, RandomWeights, Weights
 from kvrelay.protocol.messages import Capacity, Fingerprint
 from kvrelay.transfer.exporter import window_bytes
@@ -42,8 +43,9 @@ def _start_runner(spec: WorkerSpec, pool_tokens: int | None) -> ModelRunner:
         if options.load_format == "dummy"
         else Checkpoint(Path(spec.folder), device, DTYPES[dtype_name])
     )
-    model = Decoder(spec.model, weights, load_kernels(backend))
-    identity = weights.identity()[:16]
+    storage = Storage(options.quantization, options.packed_scales)
+    model = Decoder(spec.model, weights, load_kernels(backend), storage=storage)
+    identity = " as ".join(filter(None, (weights.identity()[:16], options.quantization)))
     fingerprint = Fingerprint(identity, dtype_name, options.page_size, spec.model.digest())
 
     capacity = _capacity(spec, model, pool_tokens)

@@ -15,6 +15,7 @@ FAMILIES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
 }
+IMAGE_FAMILIES = {"idefics3": "Idefics3ForConditionalGeneration"}
 ROPE_TYPES = ("default", "linear", "llama3")
 
 
@@ -27,7 +28,7 @@ class Rope(Struct, frozen=True):
     original_max_position_embeddings: int = 8192
 
 
-class ModelConfig(Struct, frozen=True, kw_only=True):
+class ModelConfig(Struct, frozen=True, kw_only=True, omit_defaults=True):
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -45,6 +46,8 @@ class ModelConfig(Struct, frozen=True, kw_only=True):
     tied_embeddings: bool
     dtype: str
     eos_tokens: tuple[int, ...]
+    image_token: int | None = None  # stands for a row of an image, in a model that takes images
+    prefix: str = "model"  # of the language model's tensors
 
     @property
     def num_layers(self) -> int:
@@ -78,9 +81,10 @@ def read_config(folder: Path) -> ModelConfig:
     from transformers import AutoConfig
 
     raw = read_json(folder / "config.json")
+    known = FAMILIES | IMAGE_FAMILIES
     for architecture in raw.get("architectures") or ():
-        _require("architecture", architecture, tuple(FAMILIES.values()))
-    _require("model_type", family := raw.get("model_type"), tuple(FAMILIES))
+        _require("architecture", architecture, tuple(known.values()))
+    _require("model_type", family := raw.get("model_type"), tuple(known))
     if quantization := raw.get("quantization_config"):
         raise StartupError(f"quantization {quantization.get('quant_method')!r} is not supported")
     try:
@@ -88,6 +92,10 @@ def read_config(folder: Path) -> ModelConfig:
         hf = AutoConfig.for_model(**raw)
     except Exception as error:
         raise StartupError(f"{folder / 'config.json'} is not valid: {error}") from error
+    whole, takes_images = hf, family in IMAGE_FAMILIES
+    if takes_images:
+        hf = whole.text_config
+        _require("language model", family := hf.model_type, tuple(FAMILIES))
     _require("activation", hf.hidden_act, ("silu",))
     _require("rope type", hf.rope_parameters["rope_type"], ROPE_TYPES)
     _require("partial_rotary_factor", hf.rope_parameters.get("partial_rotary_factor", 1), (1,))
@@ -112,9 +120,11 @@ def read_config(folder: Path) -> ModelConfig:
         qkv_bias=family == "qwen2" or attention_bias,
         output_bias=attention_bias,
         mlp_bias=family == "llama" and hf.mlp_bias,
-        tied_embeddings=hf.tie_word_embeddings,
-        dtype=str(hf.dtype or "bfloat16").removeprefix("torch."),
+        tied_embeddings=whole.tie_word_embeddings,
+        dtype=str(whole.dtype or hf.dtype or "bfloat16").removeprefix("torch."),
         eos_tokens=_eos_tokens(folder, hf.eos_token_id, hf.vocab_size),
+        image_token=whole.image_token_id if takes_images else None,
+        prefix="model.text_model" if takes_images else "model",
     )
 
 

@@ -14,15 +14,24 @@ from kvrelay.models.config import read_json
 
 _SAMPLES_PER_TENSOR = 256
 
+Part = tuple[slice, ...]
+
 
 class Weights(Protocol):
     def __contains__(self, name: str) -> bool: ...
 
-    def load(self, name: str, *shape: int) -> Tensor:
-        """The named tensor, on the target device and in the target dtype."""
+    def load(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        """That part of the named tensor, on the target device and in the target dtype."""
 
     def identity(self) -> str:
         """Tells the tensors loaded so far from another checkpoint's."""
+
+
+def load_part(weights: Weights, name: str, *shape: int, part: Part) -> Tensor:
+    """A source that is never sharded need not know of parts."""
+    if all(len(range(size)[cut]) == size for size, cut in zip(shape, part, strict=False)):
+        return weights.load(name, *shape)
+    return weights.load(name, *shape, part=part)
 
 
 class Checkpoint:
@@ -54,7 +63,7 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._file_of
 
-    def load(self, name: str, *shape: int) -> Tensor:
+    def load(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         if name not in self:
             raise StartupError(f"the checkpoint has no tensor {name}")
         tensor: Tensor = self._file_of[name].get_tensor(name)
@@ -66,7 +75,7 @@ class Checkpoint:
         # A sample of every tensor tells fine-tunes apart without hashing gigabytes.
         sample = tensor.flatten()[:: tensor.numel() // _SAMPLES_PER_TENSOR | 1]
         self._digest.update(sample.float().numpy().tobytes())
-        return tensor.to(self._device, self._dtype)
+        return tensor[part].to(self._device, self._dtype)  # mapped, so only the part is read
 
     def identity(self) -> str:
         return self._digest.hexdigest()
@@ -81,12 +90,12 @@ class RandomWeights:
     def __contains__(self, name: str) -> bool:
         return False
 
-    def load(self, name: str, *shape: int) -> Tensor:
+    def load(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         tensor = torch.empty(shape, device=self._device, dtype=self._dtype)
         if name.endswith("norm.weight"):
-            return tensor.fill_(1)
+            return tensor.fill_(1)[part]
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
-        return tensor.normal_(std=0.02, generator=generator)
+        return tensor.normal_(std=0.02, generator=generator)[part]
 
     def identity(self) -> str:
         return f"dummy on {self._device.type}"  # each device type has its own generator
