@@ -14,6 +14,7 @@ from torch import Tensor
 
 from kvrelay_kernels import batch as layout
 from kvrelay_kernels.batch import LONG_TILE_ROWS, SHORT_TILE_ROWS, RaggedBatch
+from kvrelay_kernels.triton_ops.kv_format import decode, for_kernels
 
 PROGRAMS_TO_FILL_GPU = 256
 MAX_SPLITS = 16
@@ -98,8 +99,8 @@ def _attend(
         slot = page.to(tl.int64) * PAGE_SIZE + key_position % PAGE_SIZE
         offsets = (slot * KV_HEADS + tl.program_id(1))[:, None] * HEAD_DIM + dims
         key_mask = in_range[:, None] & (dims < HEAD_DIM)
-        key = tl.load(keys + offsets, mask=key_mask, other=0.0)
-        value = tl.load(values + offsets, mask=key_mask, other=0.0)
+        key = decode(tl.load(keys + offsets, mask=key_mask, other=0), query.dtype)
+        value = decode(tl.load(values + offsets, mask=key_mask, other=0), query.dtype)
 
         distance = position[:, None] - key_position[None, :]
         visible = distance >= 0
@@ -181,8 +182,7 @@ def paged_attention(queries: Tensor, kv: Tensor, batch: RaggedBatch, window: int
             target = log_sums.new_empty(len(log_sums), head_dim)
         _attend[len(tiles), kv_heads, num_splits](
             queries,
-            kv[0],
-            kv[1],
+            *for_kernels(kv),
             batch.pages,
             tiles,
             target,
@@ -191,7 +191,7 @@ def paged_attention(queries: Tensor, kv: Tensor, batch: RaggedBatch, window: int
             SCALE=math.log2(math.e) / math.sqrt(head_dim),
             WINDOW=window,
             PAGE_SIZE=page_size,
-            KEYS=64 if kv.element_size() == 2 else 32,
+            KEYS=64 if queries.element_size() == 2 else 32,
             num_stages=3,
             **shape,
         )

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay_kernels.batch import RaggedBatch
+from kvrelay_kernels.triton_ops.kv_format import encode, for_kernels
 
 
 @triton.jit
@@ -70,8 +71,9 @@ def _norm_and_rotate(
         high *= scale * tl.load(weight + HALF, mask=in_head).to(tl.float32)
     cos = tl.load(angles + dims, mask=in_head)
     sin = tl.load(angles + HALF + dims, mask=in_head)
-    tl.store(target + dims, low * cos - high * sin, mask=mask)
-    tl.store(target + HALF + dims, high * cos + low * sin, mask=mask)
+    stored: tl.constexpr = target.dtype.element_ty
+    tl.store(target + dims, encode(low * cos - high * sin, stored), mask=mask)
+    tl.store(target + HALF + dims, encode(high * cos + low * sin, stored), mask=mask)
 
 
 @triton.jit
@@ -114,7 +116,7 @@ def _rope_and_store(
     dims = tl.arange(0, 2 * HALF_BLOCK)[None, :]
     mask = is_stored & (dims < HEAD_DIM)
     value = tl.load(key + KV_HEADS * HEAD_DIM + dims, mask=mask)
-    tl.store(values + offset + dims, value, mask=mask)
+    tl.store(values + offset + dims, encode(value, values.dtype.element_ty), mask=mask)
 
 
 def rope_and_store(
@@ -126,8 +128,7 @@ def rope_and_store(
     _rope_and_store[(len(qkv),)](
         qkv,
         queries,
-        kv[0],
-        kv[1],
+        *for_kernels(kv),
         batch.positions,
         batch.slots,
         cos_sin,

@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay_kernels.triton_ops.kv_format import for_kernels
+
 
 @triton.jit(do_not_specialize=["pool_pages"], do_not_specialize_on_alignment=["pages"])
 def _copy_pages(
@@ -32,6 +34,7 @@ def _copy_pages(
 
 def _copy(pool: Tensor, pages: Tensor, data: Tensor, *, into_pool: bool) -> None:
     planes, plane_size, block = 2 * len(pool), math.prod(pool.shape[3:]), 4096
+    pool, data = for_kernels(pool), for_kernels(data)
     _copy_pages[len(pages), planes, triton.cdiv(plane_size, block)](
         pool, pages, data, pool.shape[2], into_pool, planes, plane_size, block
     )

@@ -18,7 +18,7 @@ def paged_attention(queries: Tensor, kv: Tensor, batch: RaggedBatch, window: int
         first_key = max(0, kv_len - query_len - window + 1) if window else 0
         pages = batch.pages[page_start : page_start + -(-kv_len // page_size)]
         keys, values = (half.index_select(0, pages).flatten(0, 1)[first_key:kv_len] for half in kv)
-        out[rows] = _attend(queries[rows], keys, values, window)
+        out[rows] = _attend(queries[rows], keys.to(out.dtype), values.to(out.dtype), window)
     return out
 
 

@@ -11,6 +11,14 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x.float(), weight.shape, weight.float(), eps)
 
 
+def _encode(x: Tensor, stored: torch.dtype) -> Tensor:
+    """An 8-bit pool saturates; torch's own cast may give NaN beyond its range."""
+    if x.dtype == stored:
+        return x
+    limit = torch.finfo(stored).max
+    return x.clamp(-limit, limit).to(stored)
+
+
 def add_rms_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
 ) -> tuple[Tensor, Tensor]:
@@ -34,8 +42,8 @@ def rope_and_store(
     num_real = int((batch.slots >= 0).sum())  # padding comes last
     slots = batch.slots[:num_real]
     key_slots, value_slots = kv.flatten(1, 2)
-    key_slots[slots] = rotated[:num_real, heads:]
-    value_slots[slots] = values[:num_real]
+    key_slots[slots] = _encode(rotated[:num_real, heads:], kv.dtype)
+    value_slots[slots] = _encode(values[:num_real], kv.dtype)
     return rotated[:, :heads].contiguous()
 
 
