@@ -1,28 +1,74 @@
-"""A weight matrix, laid out for the device that multiplies by it."""
+"""A weight matrix, laid out for the device that multiplies by it.
 
+On CPU, torch's plain product takes two or three times as long for a few rows as for one. These
+layouts take about the same for both, which is what makes forced runs, drafts and batches cheap.
+"""
+
+import os
 import platform
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-TYPICAL_ROWS = 8  # a hint for the layout; any number of rows works
+TYPICAL_ROWS = 8  # a hint for oneDNN's layout; any number of rows works
+FLOAT32_ROUNDING = 2.0**-24
+
+# FBGEMM packs only about 30 million weights a second on a core.
+_packers = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="pack")
 
 
-def pack(weight: Tensor) -> Tensor:
-    """On CPU, torch's plain product takes two or three times as long for a few rows as for one.
+class HalfMatrix:
+    """Float32 products with weights that are held as float16, by FBGEMM.
 
-    oneDNN's, on a weight that is reordered once, takes about the same for both. Forced runs, drafts
-    and small batches are only cheap with it. These are the ops that torch's own compiler emits.
+    A step on CPU takes as long as reading the weights, so half the bytes is twice the speed.
     """
-    is_onednn = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
-    if is_onednn and weight.is_cpu and weight.dtype == torch.float32:
+
+    def __init__(self, weight: Tensor) -> None:
+        self.nbytes = weight.numel() * 2
+        self._packing = _packers.submit(torch.ops.quantized.linear_prepack_fp16, weight, None)
+
+    @cached_property
+    def _packed(self) -> Any:
+        return self._packing.result()
+
+    def to_dense(self) -> Tensor:
+        weight: Tensor = torch.ops.quantized.linear_unpack_fp16(self._packed)[0]
+        return weight
+
+    def multiply(self, x: Tensor) -> Tensor:
+        # Searching the packed object for overrides would cost more than a small product does.
+        with torch._C.DisableTorchFunction():
+            product: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, self._packed)
+        return product
+
+
+Packed = Tensor | HalfMatrix
+
+
+def pack(weight: Tensor) -> Packed:
+    if not (weight.is_cpu and weight.dtype == torch.float32 and platform.machine() == "x86_64"):
+        return weight
+    if torch.backends.quantized.engine in ("x86", "fbgemm") and fits_float16(weight):
+        return HalfMatrix(weight)
+    if torch.backends.mkldnn.is_available():  # these are the ops that torch's own compiler emits
         weight = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
     return weight
 
 
-def multiply(x: Tensor, packed: Tensor, bias: Tensor | None = None) -> Tensor:
+def fits_float16(weight: Tensor) -> bool:
+    """Whether float16 loses less of it than float32's own rounding would, as of a 16-bit file."""
+    return bool(torch.dist(weight.half(), weight) <= FLOAT32_ROUNDING * weight.norm())
+
+
+def multiply(x: Tensor, packed: Packed, bias: Tensor | None = None) -> Tensor:
+    if isinstance(packed, HalfMatrix):
+        product = packed.multiply(x)
+        return product if bias is None else product.add_(bias)
     if not packed.is_mkldnn:
         return F.linear(x, packed, bias)
-    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+    product = torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
     return product
