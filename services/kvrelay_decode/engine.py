@@ -14,6 +14,7 @@ from the device, through placeholders. A sequence that turns out to have stopped
 Grammars, processors and drafts need the tokens themselves, so their steps are read at once.
 """
 
+from collections import defaultdict
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
@@ -28,6 +29,7 @@ from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.scheduler import Chunk
 from kvrelay.engine.spec import WorkerSpec
 from kvrelay.grammar import GrammarError
+from kvrelay.protocol.images import ReceivedPixels
 from kvrelay.protocol.messages import (
     Cancel,
     Generate,
@@ -71,6 +73,7 @@ class DecodeEngine(Engine[Generation]):
         self._compile_threads = ThreadPoolExecutor(COMPILE_THREADS, thread_name_prefix="grammar")
         self._mask_thread = ThreadPoolExecutor(1, thread_name_prefix="masks")
         self._generations: dict[tuple[Peer, int], Generation] = {}
+        self._pixels_from: dict[Peer, ReceivedPixels] = defaultdict(ReceivedPixels)
         self._in_flight: Step | None = None
         self._warm_up_sampler()
 
@@ -88,8 +91,9 @@ class DecodeEngine(Engine[Generation]):
     def handle(self, peer: Peer, message: Message | PeerGone, data: Tensor | None = None) -> None:
         match message:
             case Generate():
+                images = self._pixels_from[peer].restore(message.images)
                 try:
-                    self._add(peer, message)
+                    self._add(peer, replace(message, images=images))
                 except RequestFault as fault:
                     self.link.send(peer, Updates([fault.update(message.id)]))
             case Cancel():
@@ -99,6 +103,7 @@ class DecodeEngine(Engine[Generation]):
                 for generation in list(self._generations.values()):
                     if generation.gateway == peer:
                         self._finish(generation)
+                self._pixels_from.pop(peer, None)
                 super().handle(peer, message)
             case _:
                 super().handle(peer, message, data)
@@ -111,6 +116,10 @@ class DecodeEngine(Engine[Generation]):
             raise RequestFault(fault)
         if not request.prompt_len <= len(request.tokens) <= generation.gap:
             raise RequestFault("the tokens do not fit the prompt's length and the limit")
+        if fault := self._find_image_fault(generation):
+            raise RequestFault(fault)
+        if generation.tiles and generation.tiles[-1].end > request.prompt_len:
+            raise RequestFault("an image goes on past the prompt")
         if (gateway, request.id) in self._generations:
             raise RequestFault("its id is in use")
         generation.tokenizer, generation.jumps = toolkit.tokenizer, toolkit.jumps_forward
@@ -133,12 +142,14 @@ class DecodeEngine(Engine[Generation]):
             try:
                 generation.constraint = self.compiling[generation].result()
             except GrammarError as error:
-                self._finish(generation)
-                update = RequestFault(str(error), "grammar").update(generation.id)
-                self.link.send(generation.gateway, Updates([update]))
+                self._fail(generation, str(error), "grammar")
             else:
                 del self.compiling[generation]
                 self.scheduler.add(generation)
+
+    def _fail(self, sequence: Generation, fault: str, field: str | None = None) -> None:
+        self._finish(sequence)
+        self.link.send(sequence.gateway, Updates([RequestFault(fault, field).update(sequence.id)]))
 
     def _finish(self, generation: Generation) -> None:
         generation.is_finished = True

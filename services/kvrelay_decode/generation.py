@@ -25,7 +25,7 @@ from kvrelay_decode.constraint import Constraint, Masks
 
 class Generation(Sequence):
     def __init__(self, gateway: Peer, request: Generate, page_size: int) -> None:
-        super().__init__(request.root, request.tokens, page_size)
+        super().__init__(request.root, request.tokens, page_size, request.images)
         self.gateway = gateway
         self.id = request.id
         self.sampling = request.sampling

@@ -1,6 +1,7 @@
 """A prefill worker's life is answering fetches.
 
-1. A decode worker asks for pages, and sends the tokens along. If all are cached, they go at once.
+1. A decode worker asks for pages, and sends the tokens and images along. If all the pages are
+   cached, they go at once.
 2. Otherwise a sequence waits its turn, and is admitted with room for the whole prompt.
 3. If the asker holds more of the prefix than this worker does, as it holds a conversation's
    earlier replies, those pages are fetched back from it instead of being computed again. So are
@@ -17,7 +18,7 @@ from kvrelay.engine.device import Fence
 from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.scheduler import Chunk
 from kvrelay.engine.sequence import Sequence, Source
-from kvrelay.protocol.messages import Fetch, Peer
+from kvrelay.protocol.messages import Fetch, FetchFailed, Peer
 from kvrelay.transfer.exporter import Export
 from kvrelay.transfer.link import Link
 
@@ -33,7 +34,9 @@ class PrefillEngine(Engine[Sequence]):
             return super()._compute(peer, fetch)
         if fault := self._find_fault(prompt.tokens, len(prompt.tokens)):
             return fault
-        sequence = Sequence(prompt.root, prompt.tokens, self.runner.page_size)
+        sequence = Sequence(prompt.root, prompt.tokens, self.runner.page_size, prompt.images)
+        if fault := self._find_image_fault(sequence):
+            return fault
         if sequence.names != fetch.names:
             return "the tokens do not match the pages' names"
         sequence.request_id = prompt.request_id
@@ -61,9 +64,16 @@ class PrefillEngine(Engine[Sequence]):
         finished = [sequence for sequence in self.scheduler.running if not sequence.gap]
         for sequence in finished:
             # Nothing is evicted before the exporter's next pump, which pins what is unsent.
-            del self._export_of[sequence]
+            export = self._export_of.pop(sequence)
             self._remove(sequence)
+            for rows in self.runner.images.to_hand_on(sequence) if self.runner.images else ():
+                self.link.send(export.peer, rows)
         return bool(chunks or finished)
+
+    def _fail(self, sequence: Sequence, fault: str) -> None:
+        export = self._export_of[sequence]
+        self.link.send(export.peer, FetchFailed(export.fetch.id, fault))
+        self.exporter.end(export.peer, export.fetch.id)
 
     def _on_export_end(self, export: Export) -> None:
         if export.sequence and self._export_of.pop(export.sequence, None):

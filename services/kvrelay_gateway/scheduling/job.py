@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Container
 from dataclasses import dataclass, field
 
+from kvrelay.protocol.images import Images, SentPixels
 from kvrelay.protocol.messages import Generate, Sampling
-from kvrelay.radix.names import Tokens, count_held, reusable_pages
+from kvrelay.radix.names import Tokens, count_held, page_names, reusable_pages, token_array
 
 # Room is booked this far ahead of a reply. Booking its whole limit would waste most of the pool,
 # since replies mostly end long before; booking nothing would admit jobs only to preempt them.
@@ -28,6 +29,7 @@ class Job:
     id: int = field(default_factory=lambda: next(_ids))
     request_id: str = ""
     is_suspect: bool = False  # of killing its workers
+    images: Images = ()
 
     @property
     def length(self) -> int:
@@ -55,7 +57,15 @@ class Job:
     def tokens_after(self, pages: int) -> int:
         return self.length - pages * self.page_size
 
-    def message(self, prefill: str | None) -> Generate:
+    def output_names(self) -> list[bytes]:
+        """Of the full pages that follow `names`."""
+        named = len(self.names) * self.page_size
+        parent = self.names[-1] if self.names else self.root
+        unnamed = self.prompt[named:] + token_array(self.output)
+        return page_names(parent, unnamed, self.page_size, self.images, named)
+
+    def message(self, prefill: str | None, sent: SentPixels | None = None) -> Generate:
+        """With `sent`, which is its worker's, the message must then be sent."""
         tokens = self.prompt.tolist() + self.output
         return Generate(
             self.id,
@@ -66,4 +76,5 @@ class Job:
             prefill,
             self.score_from,
             request_id=self.request_id,
+            images=sent.shorten(self.root, self.images) if sent else self.images,
         )

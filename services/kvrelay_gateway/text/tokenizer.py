@@ -18,6 +18,7 @@ class ModelTokenizer:
     def __init__(self, folder: Path) -> None:
         self._hf = load_tokenizer(folder)
         self._backend: Tokenizer = self._hf.backend_tokenizer
+        self.has_chat_template = bool(self._hf.chat_template)
         self.can_think = THINK_OPEN in str(self._hf.chat_template)
         self.vocabulary = Vocabulary(self._backend)
         self.eos_token: int | None = self._hf.eos_token_id
@@ -48,7 +49,7 @@ class ModelTokenizer:
         continue_final_message: bool = False,
     ) -> list[int]:
         """Only the template can write control tokens: in a message, their spelling is text."""
-        if not self._hf.chat_template:
+        if not self.has_chat_template:
             raise bad_field("messages", "this model has no chat template; use /v1/completions")
         if reserved := sorted(self._reserved & variables.keys()):
             raise bad_field("chat_template_kwargs", f"{reserved[0]!r} cannot be set here")

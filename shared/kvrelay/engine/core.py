@@ -13,6 +13,7 @@ from torch import Tensor
 from kvrelay.engine.host_memory import HostMemory
 from kvrelay.engine.runner import ModelRunner, spans_of
 from kvrelay.engine.scheduler import Chunk, S, Scheduler
+from kvrelay.engine.sequence import Sequence
 from kvrelay.protocol.messages import (
     Busy,
     CacheChanges,
@@ -28,6 +29,7 @@ from kvrelay.protocol.messages import (
     Peer,
     PeerGone,
     Status,
+    TileRows,
 )
 from kvrelay.radix.spilling import SpillingCache
 from kvrelay.transfer.exporter import NO_PAGES, Export, Exporter
@@ -51,6 +53,7 @@ class Engine(ABC, Generic[S]):
             max_running=capacity.sequences,
             on_admit=self._on_admit,
             on_preempt=lambda sequence: self.importer.cancel(sequence),
+            step_tiles=runner.images.step_tiles if runner.images else 1,
         )
         self.importer: Importer[S] = Importer(runner, self.scheduler, link, transfer_timeout)
         self.exporter = Exporter(
@@ -75,6 +78,8 @@ class Engine(ABC, Generic[S]):
                 self.link.send(peer, CacheChanges(self.cache.cached_names(), []))
             case Flush():
                 self.cache.flush()
+                if self.runner.images:
+                    self.runner.images.flush()
                 self._report_cache_changes()
                 self.link.send(peer, message)
             case Fetch():
@@ -86,6 +91,8 @@ class Engine(ABC, Generic[S]):
                 self.exporter.end(peer, message.id)
             case Pages():
                 self.importer.on_pages(peer, message, data)
+            case TileRows() if self.runner.images:
+                self.runner.images.receive(message)
             case Computing():
                 self.importer.on_computing(peer, message)
             case Busy():
@@ -111,13 +118,14 @@ class Engine(ABC, Generic[S]):
         self.importer.expire(now)
         self.exporter.expire(now)
         self._prepare()
-        chunks = self.scheduler.plan()
+        planned = self.scheduler.plan()
         available = self.cache.num_available
+        chunks = self._without_bad_pixels(planned)
         self.exporter.pump(now)  # pages that were cached already go out ahead of the step
         ran = self._run(chunks)
         self.exporter.pump(clock() if clock else now)
         self._report_cache_changes()
-        return ran or self.cache.num_available > available
+        return ran or bool(planned) or self.cache.num_available > available
 
     @abstractmethod
     def _on_admit(self, sequence: S) -> None:
@@ -126,6 +134,10 @@ class Engine(ABC, Generic[S]):
     @abstractmethod
     def _run(self, chunks: list[Chunk[S]]) -> bool:
         """Launches the chunks, if any, and ends what is finished. Returns whether it did either."""
+
+    def _fail(self, sequence: S, fault: str) -> None:
+        """Ends a sequence that cannot run. A role also tells whoever sent it."""
+        self._remove(sequence)
 
     def _prepare(self) -> None:
         """Called before each plan."""
@@ -138,7 +150,8 @@ class Engine(ABC, Generic[S]):
         """Called however a fetch from this worker ends."""
 
     def _launch(self, chunks: list[Chunk[S]], sampled: Tensor | None = None) -> Tensor:
-        hidden = self.runner.run(spans_of(chunks), sampled)
+        embeddings = self.runner.images.for_step(chunks) if self.runner.images else None
+        hidden = self.runner.run(spans_of(chunks), sampled, embeddings)
         for sequence, _, end in chunks:
             self.scheduler.advance(sequence, end)
         return hidden
@@ -154,6 +167,22 @@ class Engine(ABC, Generic[S]):
         if max(tokens, default=0) >= self.runner.config.vocab_size:
             return f"token {max(tokens)} is outside the vocabulary"
         return None
+
+    def _find_image_fault(self, sequence: Sequence) -> str | None:
+        if self.runner.images:
+            return self.runner.images.find_misplaced(sequence)
+        return "this model takes no images" if sequence.images else None
+
+    def _without_bad_pixels(self, chunks: list[Chunk[S]]) -> list[Chunk[S]]:
+        if not self.runner.images:
+            return chunks
+        sound = []
+        for chunk in chunks:
+            if fault := self.runner.images.find_bad_pixels(chunk):
+                self._fail(chunk.sequence, fault)
+            else:
+                sound.append(chunk)
+        return sound
 
     def _serve_fetch(self, peer: Peer, fetch: Fetch) -> str | None:
         if differences := self.runner.fingerprint.differences(fetch.fingerprint):

@@ -12,8 +12,10 @@ from torch import Tensor
 
 from kvrelay.engine.device import stage, upload
 from kvrelay.engine.graphs import BUCKETS, Capture, StepGraphs
+from kvrelay.engine.images import ImageRows
 from kvrelay.engine.scheduler import Chunk, S
 from kvrelay.models.decoder import Decoder, Embeddings
+from kvrelay.models.vision import VisionTower
 from kvrelay.protocol.messages import Capacity, Fingerprint
 from kvrelay_kernels.batch import BatchLayout, RaggedBatch, Span, pack_step
 
@@ -33,7 +35,13 @@ def resolve_placeholders(tokens: Tensor, sampled: Tensor) -> Tensor:
 
 class ModelRunner:
     def __init__(
-        self, model: Decoder, fingerprint: Fingerprint, capacity: Capacity, *, kv_only: bool
+        self,
+        model: Decoder,
+        fingerprint: Fingerprint,
+        capacity: Capacity,
+        *,
+        kv_only: bool,
+        tower: VisionTower | None = None,
     ) -> None:
         self.model = model
         self.config = config = model.config
@@ -46,6 +54,7 @@ class ModelRunner:
         self.page_shape = config.num_layers, 2, *page
         self.page_bytes = self.pool.nbytes // capacity.pages
         self.max_length = min(config.context_length, capacity.pages * self.page_size)
+        self.images = tower and ImageRows(tower, model, capacity.step_tokens)
         self._kv_only = kv_only
         self._graphs: StepGraphs | None = None
 
@@ -87,6 +96,8 @@ class ModelRunner:
         for spans in self.warm_up_steps(most):
             self.run(spans)
         self.write_pages([0], self.read_pages([0]))
+        if self.images and self.device.type == "cuda":
+            self.images.warm_up()
 
     def warm_up_steps(self, most_tokens: int) -> list[list[Span]]:
         """Steps with the fewest and the most tiles of each kind, since few tiles split their KV."""

@@ -32,11 +32,13 @@ class Scheduler(Generic[S]):
         max_running: int,
         on_admit: Callable[[S], None],
         on_preempt: Callable[[S], None],
+        step_tiles: int = 1,
     ) -> None:
+        """A step runs at most `step_tokens` tokens, and begins at most `step_tiles` image tiles."""
         self.cache = cache
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # oldest first
-        self._step_tokens = step_tokens
+        self._step_tokens, self._step_tiles = step_tokens, step_tiles
         self._max_running = max_running
         self._on_admit = on_admit
         self._on_preempt = on_preempt
@@ -65,13 +67,20 @@ class Scheduler(Generic[S]):
         runnable = [each for each in self.running if not each.is_fetching and each.gap]
         # Streams come before prompts, so that a long prompt never stalls them.
         runnable.sort(key=lambda sequence: (sequence.gap > 1, not sequence.is_streaming))
-        chunks, budget = [], self._step_tokens
+        chunks, budget, tile_budget = [], self._step_tokens, self._step_tiles
         for sequence in runnable:
             if budget == 0:
                 break
-            length = min(sequence.gap, budget)
-            chunks.append(Chunk(sequence, sequence.num_computed, sequence.num_computed + length))
-            budget -= length
+            start = sequence.num_computed
+            end = start + min(sequence.gap, budget)
+            if sequence.tiles:
+                begun = [tile for tile in sequence.tiles_within(start, end) if tile.start >= start]
+                if len(begun) > tile_budget:
+                    end = begun[tile_budget].start
+                tile_budget = max(0, tile_budget - len(begun))
+            if start < end:
+                chunks.append(Chunk(sequence, start, end))
+                budget -= end - start
         return chunks
 
     def extend(self, sequence: S, tokens: list[int]) -> int:

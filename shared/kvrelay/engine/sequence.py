@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from kvrelay.protocol.images import Images, Tile, tiles_of, with_pixels
 from kvrelay.protocol.messages import HitSource, Holder, Peer
 from kvrelay.radix.cache import Lease
 from kvrelay.radix.names import page_names, token_array
@@ -25,10 +26,13 @@ class Sequence:
     sampling stands in `tokens` as a negative placeholder, after the `num_committed` real ones.
     """
 
-    def __init__(self, root: bytes, tokens: Iterable[int], page_size: int) -> None:
+    def __init__(
+        self, root: bytes, tokens: Iterable[int], page_size: int, images: Images = ()
+    ) -> None:
         self.root = root
         self.page_size = page_size
         self.tokens = token_array(tokens)
+        self.images, self.tiles = images, list(tiles_of(images))
         self.num_committed = len(self.tokens)
         self.num_computed = 0
         self.lease: Lease | None = None  # while it is admitted
@@ -64,10 +68,22 @@ class Sequence:
         if self.num_committed - named >= self.page_size:
             parent = self._names[-1] if self._names else self.root
             unnamed = self.tokens[named : self.num_committed]
-            self._names += page_names(parent, unnamed, self.page_size)
+            self._names += page_names(parent, unnamed, self.page_size, self.images, named)
         return self._names
 
     @property
     def reusable_names(self) -> list[bytes]:
         """The pages that need not be computed here, if anyone has them."""
         return self.names
+
+    def tiles_within(self, start: int, end: int) -> list[Tile]:
+        """Those that have a token from `start` to `end`."""
+        if not self.tiles or self.tiles[-1].end <= start:
+            return []
+        return [tile for tile in self.tiles if start < tile.end and tile.start < end]
+
+    def images_to_compute(self, start: int, end: int) -> Images:
+        """What it takes to name the tokens before `end`, and to run them from `start` on."""
+        needed = {tile.start for tile in self.tiles_within(start, end)}
+        begun = (image for image in self.images if image[0].start < end)
+        return with_pixels(begun, lambda tile: tile.pixels if tile.start in needed else b"")

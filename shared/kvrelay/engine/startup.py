@@ -8,11 +8,13 @@ import torch
 
 from kvrelay.engine import memory
 from kvrelay.engine.graphs import cuda_capture
+from kvrelay.engine.images import KEPT_BYTES
 from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.spec import WorkerSpec
 from kvrelay.errors import StartupError
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.storage import Storage
+from kvrelay.models.vision import VisionTower
 from kvrelay.models.weights import Checkpoint, RandomWeights, Weights
 from kvrelay.protocol.messages import Capacity, Fingerprint
 from kvrelay.transfer.exporter import window_bytes
@@ -45,11 +47,13 @@ def _start_runner(spec: WorkerSpec, pool_tokens: int | None) -> ModelRunner:
     )
     storage = Storage(options.quantization, options.packed_scales)
     model = Decoder(spec.model, weights, load_kernels(backend), storage=storage)
+    takes_images = spec.model.image_token is not None
+    tower = VisionTower(Path(spec.folder), weights, storage) if takes_images else None
     identity = " as ".join(filter(None, (weights.identity()[:16], options.quantization)))
     fingerprint = Fingerprint(identity, dtype_name, options.page_size, spec.model.digest())
 
-    capacity = _capacity(spec, model, pool_tokens)
-    runner = ModelRunner(model, fingerprint, capacity, kv_only=spec.role == "prefill")
+    capacity = _capacity(spec, model, tower, pool_tokens)
+    runner = ModelRunner(model, fingerprint, capacity, kv_only=spec.role == "prefill", tower=tower)
     tokens, gib = runner.capacity.pages * runner.page_size, runner.pool.nbytes / memory.GIB
     logger.info("warming up, with a KV pool of %s tokens (%.2f GiB)", f"{tokens:,}", gib)
     runner.warm_up()
@@ -87,7 +91,9 @@ def _choose_hardware(spec: WorkerSpec) -> tuple[torch.device, str, Backend]:
     return torch.device("cuda" if on_gpu else "cpu"), dtype, backend
 
 
-def _capacity(spec: WorkerSpec, model: Decoder, pool_tokens: int | None) -> Capacity:
+def _capacity(
+    spec: WorkerSpec, model: Decoder, tower: VisionTower | None, pool_tokens: int | None
+) -> Capacity:
     options, config = spec.options, spec.model
     on_gpu, element_bytes = model.embedding.is_cuda, model.embedding.element_size()
     step_tokens = options.max_step_tokens or (2048 if on_gpu else 512)
@@ -103,6 +109,7 @@ def _capacity(spec: WorkerSpec, model: Decoder, pool_tokens: int | None) -> Capa
             torch.cuda.memory_reserved()
             + memory.step_bytes(config, element_bytes, step_tokens, sequences)
             + window_bytes(token_bytes * options.page_size, step_tokens // options.page_size)
+            + (tower.step_bytes(step_tokens) + KEPT_BYTES if tower else 0)
             # Prefill counts it too, so that all workers on a card come to the same pools.
             + (memory.draft_bytes(spec.draft.model, element_bytes) if spec.draft else 0)
         )

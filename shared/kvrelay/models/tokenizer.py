@@ -1,4 +1,4 @@
-"""A model's tokenizer, as transformers completes it from all of the folder's files."""
+"""A model's tokenizer and processor, as transformers completes them from the folder's files."""
 
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,17 @@ def load_tokenizer(folder: Path) -> Any:
     backend.no_truncation()
     backend.no_padding()
     return tokenizer
+
+
+def load_processor(folder: Path) -> Any:
+    """What cuts an image into tiles and lays out its tokens, for a model that takes images."""
+    from transformers import AutoProcessor
+
+    try:
+        # Always on Pillow: torchvision resizes differently, and pixels are part of pages' names.
+        return AutoProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+    except Exception as error:
+        raise StartupError(f"cannot load the image processor in {folder}: {error}") from error
 
 
 def end_tokens(config: ModelConfig, tokenizers_eos: int | None) -> frozenset[int]:

@@ -4,7 +4,7 @@ worker  -> directory   Announce, again and again
 gateway -> worker      Hello, once a connection; Booked or Refuse; Generate; Cancel; Flush
 worker  -> gateway     Status, as a heartbeat; CacheChanges, unless Redis has them; Updates; Flush
 receiver -> holder     Fetch; Landed; Busy; EndFetch
-holder -> receiver     Pages, with the KV in a second frame; Computing; Busy; FetchFailed
+holder -> receiver     Pages, with the KV in a second frame; TileRows; Computing; Busy; FetchFailed
 """
 
 from enum import IntEnum
@@ -12,6 +12,8 @@ from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+
+from kvrelay.protocol.images import Images
 
 # Change it whenever a message changes: peers of different versions then ignore each other.
 VERSION = b"kvrelay/2\n"
@@ -208,6 +210,7 @@ class Generate(_Message, frozen=True):
     prefill_holder: Holder | None = None  # whom the prefill worker should ask
     spare_prefill: str | None = None  # takes over if `prefill` fails
     request_id: str = ""
+    images: Images = ()
 
 
 class Cancel(_Message, frozen=True):
@@ -227,6 +230,7 @@ class Prompt(Struct, frozen=True):
     tokens: list[Index]
     holder: Holder | None = None
     request_id: str = ""
+    images: Images = ()  # with the pixels of those tiles whose pages are asked for
 
 
 class Fetch(_Message, frozen=True):
@@ -248,6 +252,14 @@ class Pages(_Message, frozen=True):
     first_page: int
     count: Annotated[int, Meta(ge=1)]
     cached_pages: int  # how many of the fetch's names nobody had to compute
+
+
+class TileRows(_Message, frozen=True):
+    """What the vision tower made of a tile. It comes ahead of a fetch's last pages."""
+
+    root: bytes
+    digest: bytes
+    rows: bytes
 
 
 class Landed(_Message, frozen=True):
@@ -295,6 +307,7 @@ Message = (
     | Updates
     | Fetch
     | Pages
+    | TileRows
     | Landed
     | EndFetch
     | Computing

@@ -1,4 +1,7 @@
-"""A page's name is a hash of its tokens and its parent's name, so it stands for a whole prefix."""
+"""A page's name is a hash of its tokens and its parent's name, so it stands for a whole prefix.
+
+An image's tokens are all alike, so the page in which its first tile begins also hashes its content.
+"""
 
 from array import array
 from bisect import bisect_left
@@ -10,6 +13,7 @@ from typing import TypeAlias
 
 import msgspec
 
+from kvrelay.protocol.images import Images
 from kvrelay.protocol.messages import Fingerprint
 
 Tokens: TypeAlias = "array[int]"
@@ -24,11 +28,22 @@ def root_name(fingerprint: Fingerprint, *scope: str | bytes | None) -> bytes:
     return sha256(msgspec.msgpack.encode((fingerprint, scope))).digest()
 
 
-def page_names(parent: bytes, tokens: Tokens, page_size: int) -> list[bytes]:
-    """Names each full page of `tokens`, which follow the page named `parent`."""
+def page_names(
+    parent: bytes, tokens: Tokens, page_size: int, images: Images = (), start: int = 0
+) -> list[bytes]:
+    """Names each full page of `tokens`, which follow the page named `parent`.
+
+    `images` are the whole sequence's, in which `tokens` begin at `start`.
+    """
+    contents: dict[int, bytes] = {}
+    for image in images:
+        page = (image[0].start - start) // page_size
+        content = msgspec.msgpack.encode([(tile.start, tile.digest) for tile in image])
+        contents[page] = contents.get(page, b"") + content
     names = []
-    for end in range(page_size, len(tokens) + 1, page_size):
-        parent = sha256(parent + tokens[end - page_size : end].tobytes()).digest()
+    for page in range(len(tokens) // page_size):
+        text = tokens[page * page_size : (page + 1) * page_size].tobytes()
+        parent = sha256(parent + text + contents.get(page, b"")).digest()
         names.append(parent)
     return names
 

@@ -65,7 +65,8 @@ class Importer(Generic[S]):
             prompt = None
             if source.computes:
                 tokens = sequence.tokens[: len(names) * sequence.page_size].tolist()
-                prompt = Prompt(sequence.root, tokens, source.holder, sequence.request_id)
+                images = sequence.images_to_compute(first_page * sequence.page_size, len(tokens))
+                prompt = Prompt(sequence.root, tokens, source.holder, sequence.request_id, images)
             id = next(self._ids)
             self._imports[source.peer, id] = _Import(id, source, sequence, len(names))
             sequence.is_fetching = True
