@@ -4,10 +4,10 @@ A step is packed into one int32 array, so that it reaches the device in one copy
 kernels read every length from that array, which lets one CUDA graph serve any step that fits.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -43,6 +43,8 @@ class RaggedBatch:
     short_tiles: Tensor
     long_tiles: Tensor
     pages: Tensor
+    # What the twins work out once for all layers. So a batch must not outlive its step.
+    memo: dict[Hashable, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
 @dataclass(frozen=True)

@@ -1,43 +1,54 @@
+import random
+
 import pytest
-import torch
 
 from kvrelay_kernels import triton_ops, twins
-from kvrelay_kernels.batch import BatchLayout
+from kvrelay_kernels.batch import BatchLayout, Span
 from kvrelay_kernels.triton_ops import attention
-from tests.support.kernels import random_step
+from kvrelay_kernels.twins.bundles import plan_calls
+from tests.support.kernels import (
+    attention_by_definition,
+    on_device,
+    random_kv,
+    random_step,
+    random_tree,
+)
 
 MIXED = [(0, 1), (150, 1), (33, 2), (0, 70), (95, 37)]
 
 
 def make(target, lengths, *, group=3, kv_heads=2, head_dim=64, page_size=16, layout=None):
-    batch, spans, pages = random_step(lengths, page_size, group, target.device, layout)
-    kv = target.randn(2, pages, page_size, kv_heads, head_dim)
-    # Slots past a sequence's end hold whatever was there before, which can be NaN.
-    is_written = torch.zeros(pages * page_size, dtype=torch.bool, device=target.device)
-    for span in spans:
-        is_written[slots_of(span, page_size)] = True
-    kv.flatten(1, 2)[:, ~is_written] = float("nan")
+    batch, spans, _ = random_step(lengths, page_size, group, target.device, layout)
+    kv = random_kv(target, spans, page_size, kv_heads, head_dim)
     return target.randn(len(batch.tokens), kv_heads * group, head_dim), kv, batch, spans
-
-
-def slots_of(span, page_size):
-    positions = range(span.start + len(span.tokens))
-    return [span.pages[at // page_size] * page_size + at % page_size for at in positions]
 
 
 @pytest.mark.parametrize("window", [None, 1, 40])
 def test_twin_equals_the_definition(target, window):
     queries, kv, batch, spans = make(target, MIXED)
-    expected, row = [], 0
-    for span in spans:
-        keys, values = kv.flatten(1, 2)[:, slots_of(span, 16)].double().repeat_interleave(3, dim=2)
-        for end in range(span.start + 1, span.start + len(span.tokens) + 1):
-            seen = slice(max(0, end - window) if window else 0, end)
-            scores = torch.einsum("hd,khd->hk", queries[row].double(), keys[seen]) / 8
-            expected.append(torch.einsum("hk,khd->hd", scores.softmax(-1), values[seen]))
-            row += 1
     actual = twins.paged_attention(queries, kv, batch, window)
-    target.assert_close(actual, torch.stack(expected).to(target.dtype))
+    target.assert_close(actual, attention_by_definition(queries, kv, spans, window))
+
+
+def test_twin_equals_the_definition_on_any_tree_of_prefixes(target):
+    rng = random.Random(0)
+    for _ in range(60):
+        page_size, group = rng.choice([1, 4, 16]), rng.choice([1, 3])
+        window = rng.choice([None, None, 3, 70])
+        spans = random_tree(rng, page_size, rng.randint(1, 10), run_pages=5)
+        batch = on_device(spans, page_size, group, target.device)
+        queries = target.randn(len(batch.tokens), 2 * group, 8)
+        for _layer in range(2):
+            kv = random_kv(target, spans, page_size, 2, 8)
+            actual = twins.paged_attention(queries, kv, batch, window)
+            target.assert_close(actual, attention_by_definition(queries, kv, spans, window))
+
+
+def test_twin_copies_a_shared_prefix_once_and_batches_the_other_decodes():
+    spans = [Span([0], 800 + own, [*range(50), 50 + own]) for own in range(8)]
+    spans += [Span([0], 10 + own, [60 + own]) for own in range(4)]
+    calls = plan_calls(on_device(spans, 16, 3, "cpu"), 16, None)
+    assert [call.slots.shape for call in calls] == [(1, 800 + sum(range(1, 9))), (4, 14)]
 
 
 @pytest.mark.parametrize("splits", [1, 3])

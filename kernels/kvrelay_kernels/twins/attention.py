@@ -1,40 +1,84 @@
-"""Paged attention, one sequence at a time."""
+"""Paged attention as calls of torch's dense attention, on keys that are copied out of the pool.
 
+The calls, with their indices and masks, are worked out once for a step and serve every layer.
+"""
+
+import math
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kvrelay_kernels.batch import RaggedBatch
+from kvrelay_kernels.twins.bundles import Call, plan_calls
+
+# Up to this many queries, a group's heads become rows of one head, so that a key is read once for
+# all of them. With more that gains nothing, and the mask would be as many times larger.
+MAX_FOLDED_QUERIES = 32
+
+
+class _DenseAttention:
+    def __init__(self, call: Call, queries: Tensor, kv: Tensor, workspace: Tensor) -> None:
+        num_tokens, heads, head_dim = queries.shape
+        _, pages, page_size, kv_heads, _ = kv.shape
+        count, length = call.tokens.shape
+        self.is_causal = call.visible is None and length > 1
+        self.is_folded = length <= MAX_FOLDED_QUERIES and not self.is_causal
+        fold = heads // kv_heads if self.is_folded else 1
+        self.query_shape = count, heads // fold, length * fold, head_dim
+
+        rows = call.tokens[:, None, :, None] * heads + np.arange(heads).reshape(-1, 1, fold)
+        self.rows = torch.from_numpy(rows.ravel()).to(kv.device)  # among [tokens * heads]
+        self.is_whole_step = np.array_equal(rows.ravel(), np.arange(num_tokens * heads))
+
+        slots = np.stack([call.slots, call.slots + pages * page_size])  # keys, then values
+        self.slots = torch.from_numpy(slots.ravel()).to(kv.device)
+        self.copy = workspace[: slots.size]
+        self.keys, self.values = self.copy.view(*slots.shape, kv_heads, head_dim).transpose(2, 3)
+        self.mask = None
+        if call.visible is not None:
+            is_hidden = torch.from_numpy(~call.visible.repeat(fold, axis=1)[:, None]).to(kv.device)
+            self.mask = queries.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -math.inf)
+
+    def __call__(self, queries: Tensor, kv_slots: Tensor) -> Tensor:
+        if kv_slots.dtype == queries.dtype:
+            torch.index_select(kv_slots, 0, self.slots, out=self.copy)
+        else:
+            self.copy.copy_(kv_slots.index_select(0, self.slots))
+        return F.scaled_dot_product_attention(
+            queries.reshape(self.query_shape),
+            self.keys,
+            self.values,
+            self.mask,
+            is_causal=self.is_causal,
+            enable_gqa=not self.is_folded,
+        )
+
+
+def _plan(
+    queries: Tensor, kv: Tensor, batch: RaggedBatch, window: int | None
+) -> list[_DenseAttention]:
+    calls = plan_calls(batch, kv.shape[2], window)
+    most_keys = max((call.slots.size for call in calls), default=0)
+    workspace = queries.new_empty(2 * most_keys, kv.shape[3] * kv.shape[4])
+    return [_DenseAttention(call, queries, kv, workspace) for call in calls]
 
 
 def paged_attention(queries: Tensor, kv: Tensor, batch: RaggedBatch, window: int | None) -> Tensor:
-    page_size = kv.shape[2]
-    out = torch.empty_like(queries)
-    tiles = batch.short_tiles.tolist() + batch.long_tiles.tolist()
-    for query_start, query_len, kv_len, page_start, first_row in tiles:
-        if first_row or not query_len:
-            continue  # a sequence's first tile stands for all of it
-        rows = slice(query_start, query_start + query_len)
-        first_key = max(0, kv_len - query_len - window + 1) if window else 0
-        pages = batch.pages[page_start : page_start + -(-kv_len // page_size)]
-        keys, values = (half.index_select(0, pages).flatten(0, 1)[first_key:kv_len] for half in kv)
-        out[rows] = _attend(queries[rows], keys.to(out.dtype), values.to(out.dtype), window)
-    return out
+    shape, kv_shape = queries.shape, kv.shape
+    key = _DenseAttention, shape, queries.dtype, kv_shape, window
+    if (plan := batch.memo.get(key)) is None:
+        plan = batch.memo[key] = _plan(queries, kv, batch, window)
 
-
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
-    """Attention for queries that stand at the last positions of `keys`."""
-    query_len, _, head_dim = queries.shape
-    kv_len, kv_heads, _ = keys.shape
-    keys, values = keys.transpose(0, 1)[None], values.transpose(0, 1)[None]
-    if query_len == 1:
-        # A group's heads act as the rows of one query, so each key is read once.
-        grouped = queries.view(1, kv_heads, -1, head_dim)
-        return F.scaled_dot_product_attention(grouped, keys, values).reshape_as(queries)
-    key_positions = torch.arange(kv_len, device=keys.device)
-    distance = key_positions[-query_len:, None] - key_positions
-    visible = (distance >= 0) & (distance < (window or kv_len))
-    attended = F.scaled_dot_product_attention(
-        queries.transpose(0, 1)[None], keys, values, attn_mask=visible, enable_gqa=True
-    )
-    return attended[0].transpose(0, 1)
+    head_dim = shape[2]
+    kv_slots = kv.view(-1, kv_shape[3] * head_dim)
+    if len(plan) == 1 and plan[0].is_whole_step:
+        whole: Tensor = plan[0](queries, kv_slots).reshape(shape)
+        return whole
+    rows = queries.reshape(-1, head_dim)
+    out = torch.empty_like(rows)
+    for attend in plan:
+        attended = attend(rows.index_select(0, attend.rows), kv_slots)
+        out.index_copy_(0, attend.rows, attended.reshape(-1, head_dim))
+    return out.view(shape)

@@ -57,10 +57,13 @@ class StepGraphs:
         size = layouts[-1].header_size + max_page_ids
         self.packed = torch.zeros(size, dtype=torch.int32, device=device)  # every graph's input
         self._graphs: list[Graph] = []
+
+        def run(layout: BatchLayout) -> Tensor:
+            return forward(layout.view(self.packed))
+
         for layout in reversed(layouts):  # largest first, so that the rest reuse its memory
-            batch = layout.view(self.packed.zero_())
-            batch.slots.fill_(-1)  # a step of nothing but padding
-            self._graphs.insert(0, Graph(layout, capture(partial(forward, batch))))
+            layout.view(self.packed.zero_()).slots.fill_(-1)  # a step of nothing but padding
+            self._graphs.insert(0, Graph(layout, capture(partial(run, layout))))
 
     def find(self, num_tokens: int) -> Graph | None:
         """The smallest graph with room for a step."""
