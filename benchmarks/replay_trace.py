@@ -10,30 +10,22 @@ import statistics
 from collections.abc import Sequence
 from pathlib import Path
 
-import msgspec
-
 from benchmarks.simulated_cluster import (
     LINK_BYTES_PER_SECOND,
     Request,
     SimulatedCluster,
 )
+from kvrelay.errors import StartupError
 from kvrelay.options import GatewayOptions
 from kvrelay.protocol.messages import Role, Sampling
 from kvrelay.radix.names import page_names, token_array
+from kvrelay_cli.bench.trace import BLOCK_TOKENS, Line, read_trace
 from kvrelay_gateway.scheduling.dispatcher import Dispatcher
 from kvrelay_gateway.scheduling.job import Job
 from kvrelay_gateway.scheduling.routing import MAX_BACKLOG_STEPS, Route, choose_route, has_room
 from kvrelay_gateway.scheduling.workers import WorkerView
 
-BLOCK_TOKENS = 512
 OVERTAKE_SECONDS = GatewayOptions().max_overtake_seconds
-
-
-class Line(msgspec.Struct):
-    timestamp: float  # ms
-    input_length: int
-    output_length: int
-    hash_ids: list[int]  # equal ids mean an equal prefix, to the end of that block
 
 
 class RoundRobin(Dispatcher):
@@ -129,7 +121,10 @@ def main() -> None:
     )
     args = parser.parse_args()
 
-    lines = msgspec.json.Decoder(Line).decode_lines(args.trace.read_text(encoding="utf-8-sig"))
+    try:
+        lines = read_trace(args.trace)
+    except StartupError as error:
+        parser.error(str(error))
     jobs = make_jobs(lines, args.page_size)
     gc.freeze()  # the trace is not the gateway's garbage
     best = best_hit_rate(jobs)

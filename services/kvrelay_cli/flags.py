@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
 
 import msgspec
-from msgspec import Struct, inspect
+from msgspec import Struct
 
 from kvrelay.errors import StartupError
 
@@ -98,11 +98,14 @@ def _flags(options: type[Struct], only: Collection[str] | None) -> list[_Flag]:
     return flags
 
 
+def _parts(annotation: object) -> list[object]:
+    """The plain types and literal values in it, at any depth."""
+    return [part for each in get_args(annotation) for part in _parts(each)] or [annotation]
+
+
 def _metavar(flag: _Flag) -> str:
-    kind = get_args(flag.field.type)[0]
-    if isinstance(inspect.type_info(kind), inspect.LiteralType):
-        return "|".join(get_args(kind))
-    return flag.field.name.rpartition("_")[2].upper()
+    choices = [part for part in _parts(flag.field.type) if isinstance(part, str)]
+    return "|".join(choices) or flag.field.name.rpartition("_")[2].upper()
 
 
 def _uses_in_environment(flag: _Flag, environ: Mapping[str, str]) -> list[tuple[str, object]]:
@@ -124,7 +127,7 @@ def _uses_in_environment(flag: _Flag, environ: Mapping[str, str]) -> list[tuple[
 
 def _convert(flag: _Flag, source: str, value: object) -> object:
     try:
-        if isinstance(flag.field.default, float):
+        if float in _parts(flag.field.type):
             value = float(str(value))  # msgspec reads numbers as JSON does, and would refuse ".5"
         return msgspec.convert(value, flag.field.type, strict=False)
     except (ValueError, msgspec.ValidationError) as error:

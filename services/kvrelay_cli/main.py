@@ -1,10 +1,12 @@
 """Reads the command line and runs the command."""
 
 import argparse
+import asyncio
 import logging
 import os
 import signal
 import sys
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -19,8 +21,14 @@ from kvrelay.options import (
     JoinOptions,
     ListenOptions,
 )
+from kvrelay_cli.bench.command import bench
+from kvrelay_cli.bench.options import Limits, OutputOptions, PlotOptions, RequestOptions, Shape
+from kvrelay_cli.bench.plot import plot
+from kvrelay_cli.bench.workloads import WORKLOADS_HELP
+from kvrelay_cli.chat import ChatOptions, chat
 from kvrelay_cli.flags import O, add_flags, read_options
 from kvrelay_cli.logs import STARTUP_FAILED, start_logging
+from kvrelay_cli.remote import RemoteOptions
 from kvrelay_cli.roles import run_gateway_role, run_worker_role
 from kvrelay_cli.secret import write_secret
 from kvrelay_cli.serve import serve
@@ -49,50 +57,90 @@ SERVICES: dict[str, tuple[str, Flags]] = {
     "prefill": ("run one prefill worker of a cluster", _WORKER),
     "decode": ("run one decode worker of a cluster", _WORKER | {DecodeOptions: None}),
 }
+CLIENTS: dict[str, tuple[str, Flags]] = {
+    "chat": ("talk to a served model", {RemoteOptions: None, ChatOptions: None}),
+    "bench": (
+        "measure any OpenAI-compatible server under load",
+        dict.fromkeys((RemoteOptions, Shape, RequestOptions, Limits, OutputOptions)),
+    ),
+}
+COMMANDS = SERVICES | CLIENTS
+REQUESTS_FAILED = 1
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="kvrelay", description="An LLM inference server.")
     parser.add_argument("--version", action="version", version=f"kvrelay {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, (purpose, flags) in SERVICES.items():
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def add(name: str, purpose: str, usage: str) -> argparse.ArgumentParser:
         command = commands.add_parser(
             name,
             help=purpose,
-            usage=f"kvrelay {name} MODEL{' --redis-url URL' * (JoinOptions in flags)} [options]",
-            description=f"{purpose.capitalize()}.",
-            epilog="Each flag can also be set as KVRELAY_<FLAG>, as in KVRELAY_PORT=9000.",
+            prog=f"kvrelay {name}",
+            usage=f"kvrelay {name} {usage}",
+            description=f"{purpose[0].upper()}{purpose[1:]}.",
             allow_abbrev=False,
         )
+        if name in COMMANDS:
+            command.epilog = "Each flag can also be set as KVRELAY_<FLAG>, as in KVRELAY_API_KEY."
+            for options, only in COMMANDS[name][1].items():
+                add_flags(command, options, only)
+        return command
+
+    for name, (purpose, flags) in SERVICES.items():
+        required = " --redis-url URL" if JoinOptions in flags else ""
+        command = add(name, purpose, f"MODEL{required} [options]")
         command.add_argument("model", metavar="MODEL", help="a Hugging Face name, or a folder")
-        for options, only in flags.items():
-            add_flags(command, options, only)
-    purpose = "write a random cluster secret to FILE, unless it exists"
-    command = commands.add_parser("secret", help=purpose, description=purpose)
+    command = add("secret", "write a random cluster secret to FILE, unless it exists", "FILE")
     command.add_argument("file", metavar="FILE")
+    add("chat", CLIENTS["chat"][0], "[options]")
+
+    command = add("bench", CLIENTS["bench"][0], "[WORKLOAD ...] [options]")
+    command.add_argument("workloads", metavar="WORKLOAD", nargs="*", help=WORKLOADS_HELP)
+    command = add("bench plot", "compare saved runs in a picture", "FILE ... [--output PICTURE]")
+    command.add_argument("files", metavar="FILE", nargs="+", type=Path, help="from bench --json")
+    add_flags(command, PlotOptions)
     return parser
 
 
 def main() -> None:
-    args = make_parser().parse_args()
-    begin_loading()
-    start_logging("kvrelay" if args.command in ("serve", "secret") else args.command)
+    words = sys.argv[1:]
+    if words[:2] in (["bench", "plot"], ["bench", "kernels"]):  # commands, and not workloads
+        words[:2] = [" ".join(words[:2])]
+    args = make_parser().parse_args(words)
+    if args.command in SERVICES:
+        begin_loading()
+    start_logging(args.command if args.command in ("gateway", "prefill", "decode") else "kvrelay")
     try:
         _run_command(args)
     except StartupError as error:
         logger.error("error: %s", error)
         sys.exit(STARTUP_FAILED)
-    except KeyboardInterrupt:  # before any service has started
+    except KeyboardInterrupt:  # a service that has started handles its own
         sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # as after `| head`; an ordinary exit would flush, and fail again
+        os._exit(128 + signal.SIGPIPE)
 
 
 def _run_command(args: argparse.Namespace) -> None:
     def read(options: type[O]) -> O:
-        return read_options(options, args, os.environ, SERVICES[args.command][1].get(options, ()))
+        return read_options(options, args, os.environ, COMMANDS[args.command][1].get(options, ()))
 
     match args.command:
         case "secret":
             write_secret(args.file)
+        case "chat":
+            chat(read(RemoteOptions), read(ChatOptions))
+        case "bench":
+            server, shape, requests = read(RemoteOptions), read(Shape), read(RequestOptions)
+            run = asyncio.run(
+                bench(args.workloads, server, shape, requests, read(Limits), read(OutputOptions))
+            )
+            if any(result.failed for result in run.results):
+                sys.exit(REQUESTS_FAILED)
+        case "bench plot":
+            plot(args.files, Path(read_options(PlotOptions, args, os.environ).output))
         case "serve":
             serve(
                 args.model,
