@@ -41,12 +41,15 @@ class Delta:
     finish_reason: FinishReason | Literal["tool_calls"] | None = None
     thoughts: list[str] = field(default_factory=list)
     calls: list[CallPiece] = field(default_factory=list)
+    # Of each token, with the content that it let out.
+    origins: list[tuple[Origin, str]] = field(default_factory=list)
 
     def extend(self, later: "Delta") -> None:
         self.texts += later.texts
         self.thoughts += later.thoughts
         self.calls += later.calls
         self.tokens += later.tokens
+        self.origins += later.origins
         self.scored += later.scored
         self.finish_reason = later.finish_reason
 
@@ -93,7 +96,8 @@ class Choice:
         sampling = self.job.sampling
         for at, token in enumerate(update.tokens):
             self.num_tokens += 1
-            self.origins[update.origins[at] if update.origins else Origin.SAMPLED] += 1
+            origin, text = update.origins[at] if update.origins else Origin.SAMPLED, ""
+            self.origins[origin] += 1
             delta.tokens.append(token)
             if update.logprobs:
                 offset = len(self._echo or "") + self._text.num_chars
@@ -101,6 +105,8 @@ class Choice:
             if token not in sampling.stop_tokens or self._rules.keep_stop:
                 may_stop = self.num_tokens > sampling.min_tokens
                 self._sort(delta, self._stops.push(self._text.push(token), may_stop=may_stop))
+                text = delta.texts[-1]
+            delta.origins.append((origin, text))
             if self._is_cut:
                 break
         if update.finish_reason and not self._is_cut:

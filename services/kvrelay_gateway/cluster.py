@@ -188,6 +188,7 @@ class Cluster:
         if ticket.last_output_at is not None:
             self.metrics.token_gap.observe(now - ticket.last_output_at)
         ticket.last_output_at = now
+        self.metrics.num_generated_tokens += len(update.tokens)
         self.dispatcher.on_output(job, update.tokens)
         has_lasted = len(job.output) - ticket.output_at_dispatch >= CLEARING_TOKENS
         if ticket.fruitless_resumes and has_lasted:

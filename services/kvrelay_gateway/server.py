@@ -63,6 +63,7 @@ async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> 
         background = [
             group.create_task(directory.watch(cluster.roster)),
             group.create_task(cluster.watch_deadlines()),
+            group.create_task(api.dashboard.history.record()),
         ]
         await stopping.wait()
 

@@ -19,6 +19,8 @@ from kvrelay_gateway.api.responses import json_response, send_events, send_strea
 from kvrelay_gateway.api.schema import MAX_BODY_BYTES
 from kvrelay_gateway.api.shapes import Shaper
 from kvrelay_gateway.cluster import Cluster
+from kvrelay_gateway.dashboard.feed import Dashboard
+from kvrelay_gateway.dashboard.page import PAGE_PATHS, page_routes
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.reply import Reply
 from kvrelay_gateway.sglang.info import InfoRoutes
@@ -30,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-OPEN_PATHS = ("/health", "/ready")
+OPEN_PATHS = ("/health", "/ready", *PAGE_PATHS)
 BODY_TIMEOUT_SECONDS = 60
 LARGE_BODY_BYTES = 256 * 2**10
 
@@ -39,6 +41,7 @@ class Api:
     def __init__(self, cluster: Cluster, intake: Intake, api_keys: tuple[str, ...]) -> None:
         self.is_draining = False
         self.requests_in_flight = 0
+        self.dashboard = Dashboard(cluster, intake)
         self._cluster, self._intake, self._api_keys = cluster, intake, api_keys
         self._grammars = GrammarChecker(intake.lexicon())
         self._started = int(time.time())
@@ -60,6 +63,8 @@ class Api:
                 web.get("/v1/models", self._models),
                 web.get("/v1/models/{name:.+}", self._model),
                 web.get("/v1/cluster", self._cluster_view),
+                web.get("/v1/dashboard", self._dashboard_feed),
+                *page_routes(),
                 web.get("/metrics", self._metrics),
                 web.get("/health", self._health),
                 web.get("/ready", self._ready),
@@ -121,11 +126,15 @@ class Api:
         return await self._read(request, take, caller)
 
     @asynccontextmanager
-    async def _running(self, order: Order) -> AsyncIterator[Reply]:
+    async def _running(self, request: web.Request, order: Order) -> AsyncIterator[Reply]:
         """Whatever could refuse the order has had its say, so a status can be sent."""
         if order.grammar:
             order.constrain(await self._grammars.check(order.grammar))
-        with Reply(self._cluster, order.choices, order.choices_per_prompt) as reply:
+        trails = self.dashboard.trails(self._authenticate(request))
+        with (
+            Reply(self._cluster, order.choices, order.choices_per_prompt) as reply,
+            trails.following([choice.job for choice in order.choices]),
+        ):
             if order.may_be_refused:
                 await reply.wait_until_taken()
             yield reply
@@ -135,14 +144,14 @@ class Api:
     ) -> web.StreamResponse:
         order = await self._take(request, take)
         shaper = Shaper(order, self._intake.name, self._intake.tokenizer.vocabulary)
-        async with self._running(order) as reply:
+        async with self._running(request, order) as reply:
             if order.stream:
                 return await send_stream(request, reply, shaper, include_usage=order.include_usage)
             return await send_whole(reply, shaper)
 
     async def _sglang_generate(self, request: web.Request) -> web.StreamResponse:
         generate = await self._take(request, partial(take_generate, self._intake))
-        async with self._running(order := generate.order) as reply:
+        async with self._running(request, order := generate.order) as reply:
             shaper = GenerateShaper(generate, reply, self._intake.tokenizer.vocabulary)
             if order.stream:
                 return await send_events(request, order.id, shaper.events())
@@ -195,6 +204,11 @@ class Api:
             for worker in sorted(dispatcher.workers.values(), key=lambda each: each.info.id)
         ]
         return json_response({"waiting": dispatcher.num_waiting, "workers": workers})
+
+    async def _dashboard_feed(self, request: web.Request) -> web.Response:
+        response = json_response(self.dashboard.feed(self._authenticate(request)))
+        response.headers["Cache-Control"] = "no-store"
+        return response
 
     async def _metrics(self, request: web.Request) -> web.Response:
         return metrics_response(self._cluster.metrics.registry)

@@ -42,6 +42,10 @@ class Shaper:
         choice["finish_reason"] = delta.finish_reason
         if order.with_token_ids:
             choice["token_ids"] = delta.tokens
+        if order.with_token_origins:
+            choice["token_origins"] = [
+                {"origin": origin.name.lower(), "text": text} for origin, text in delta.origins
+            ]
         return choice
 
     def _message(self, delta: Delta, text: str) -> Json:

@@ -7,7 +7,7 @@ wait for its pages instead of computing them again.
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from kvrelay.options import Policy
 from kvrelay.protocol.messages import CacheChanges, Role
@@ -38,6 +38,11 @@ class Dispatcher:
     @property
     def has_orphans(self) -> bool:
         return bool(self._orphans)
+
+    @property
+    def held(self) -> Container[bytes]:
+        """The pages that some worker has, or soon will."""
+        return self._held
 
     def ready(self, role: Role) -> list[WorkerView]:
         return [each for each in self.workers.values() if each.info.role == role and each.is_ready]
@@ -100,17 +105,20 @@ class Dispatcher:
         if (decode := self.routes[job].decode).suspect is job:
             decode.suspect = None
 
-    def queued_prompt_tokens(self, now: float) -> int:
+    def queued_prompt_tokens(self, now: float, sample: int | None = None) -> int:
         """Prompt tokens that wait to be computed, on workers or here.
 
         The queue counts only while decode has room, since otherwise more prefill would not help.
+        With `sample`, a longer queue is estimated from that many of its oldest jobs.
         """
         owed = sum(each.backlog_tokens for each in self.workers.values())
         job = self.next_job(now)
         if not job or not any(has_room(each, job) for each in self.ready("decode")):
             return owed
-        prompts = {id(each.names): each for each in (*self._orphans, *self._queue)}  # one of n
-        return owed + sum(each.tokens_after(each.pages_in(self._held)) for each in prompts.values())
+        jobs = list(itertools.islice(itertools.chain(self._orphans, self._queue), sample))
+        prompts = {id(each.names): each for each in jobs}  # one of n
+        queued = sum(each.tokens_after(each.pages_in(self._held)) for each in prompts.values())
+        return owed + queued * self.num_waiting // len(jobs)
 
     def remove(self, job: Job) -> None:
         """Forgets a job, whether it waits or runs."""

@@ -48,11 +48,14 @@ class Route(NamedTuple):
     spare_prefill: WorkerView | None = None
 
     def message(self, job: Job) -> Generate:
+        """It must then be sent, since its images count as known to the decode worker."""
         holder = (
             Holder(self.holding.worker.info.endpoint, self.holding.pages) if self.holding else None
         )
         return replace(
-            job.message(self.prefill.info.endpoint if self.prefill else None),
+            job.message(
+                self.prefill.info.endpoint if self.prefill else None, self.decode.sent_pixels
+            ),
             holder=None if self.is_handed_off else holder,
             prefill_holder=holder if self.is_handed_off else None,
             spare_prefill=self.spare_prefill.info.endpoint if self.spare_prefill else None,

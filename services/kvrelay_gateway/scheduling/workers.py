@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from kvrelay.protocol.images import SentPixels
 from kvrelay.protocol.messages import Announce, Capacity, Load, Status
 from kvrelay_gateway.scheduling.job import Job
 
@@ -28,6 +29,7 @@ class WorkerView:
     suspect: Job | None = None
     last_chosen: int = 0
     cache_version: int = 0
+    sent_pixels: SentPixels = field(default_factory=SentPixels)
 
     def __contains__(self, name: object) -> bool:
         return name in self.cached or name in self.booked
@@ -56,3 +58,9 @@ class WorkerView:
         Without that floor, a gateway that keeps a worker full would starve the others.
         """
         return max(whole - booked_by_others, whole / (self.status.busy_others + 1))
+
+
+def pool_use(workers: Iterable[WorkerView]) -> float:
+    """The share of their pools that is pinned."""
+    pools = [each.status.pages for each in workers]
+    return sum(each.pinned for each in pools) / (sum(each.total for each in pools) or 1)
