@@ -12,6 +12,7 @@ from aiohttp import web
 
 from kvrelay.directory import Directory
 from kvrelay.directory.embedded import EmbeddedDirectory
+from kvrelay.errors import StartupError
 from kvrelay.heap import end_loading
 from kvrelay.protocol.addresses import join_address
 from kvrelay_gateway.api.app import Api
@@ -57,8 +58,13 @@ async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> 
         api.application(), handler_cancellation=True, access_log=None, shutdown_timeout=1
     )
     await runner.setup()
-    await web.SockSite(runner, listener, backlog=LISTEN_BACKLOG).start()
-    logger.info("listens at http://%s", join_address(*listener.getsockname()[:2]))
+    address = join_address(*listener.getsockname()[:2])
+    try:
+        await web.SockSite(runner, listener, backlog=LISTEN_BACKLOG).start()
+    except OSError as error:  # another process had bound the port too, and listened first
+        problem = f"cannot listen on {address}: {error.strerror}"
+        raise StartupError(f"{problem}; choose another --port") from error
+    logger.info("listens at http://%s", address)
     async with asyncio.TaskGroup() as group:
         background = [
             group.create_task(directory.watch(cluster.roster)),
