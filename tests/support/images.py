@@ -12,6 +12,7 @@ from PIL import Image
 
 from kvrelay.protocol.images import Tile, digest_of
 from tests.support.models import VOCAB_SIZE, byte_level_tokenizer
+from tests.support.server import GREEDY
 
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TILE_SIDE, TILE_TOKENS = 40, 25  # longer than a page, and no multiple of one
@@ -38,6 +39,24 @@ def saved(image, format="PNG", **options):
 def data_url(image):
     file = image if isinstance(image, bytes) else saved(image)
     return "data:image/png;base64," + base64.b64encode(file).decode()
+
+
+def chat_body(*turns, **fields):
+    """Each turn is a list of texts, pictures and ready parts. The user has the first."""
+
+    def part(each):
+        if isinstance(each, Image.Image):
+            return {"type": "image_url", "image_url": {"url": data_url(each)}}
+        return {"type": "text", "text": each} if isinstance(each, str) else each
+
+    return {"messages": _messages(turns, part), "max_tokens": 8} | GREEDY | fields
+
+
+def _messages(turns, part):
+    return [
+        {"role": ("user", "assistant")[index % 2], "content": [*map(part, turn)]}
+        for index, turn in enumerate(turns)
+    ]
 
 
 class Shown(NamedTuple):
@@ -71,15 +90,10 @@ class ImageOracle:
         return Shown(tokens, tuple(images), inputs["pixel_values"])
 
     def chat(self, *turns):
-        """Each turn is a list of texts and pictures. The user has the first."""
-
         def part(each):
             return {"type": "text", "text": each} if isinstance(each, str) else {"type": "image"}
 
-        messages = [
-            {"role": ("user", "assistant")[index % 2], "content": [*map(part, turn)]}
-            for index, turn in enumerate(turns)
-        ]
+        messages = _messages(turns, part)
         text = self.processor.apply_chat_template(messages, add_generation_prompt=True)
         return self.show(text, *(x for turn in turns for x in turn if not isinstance(x, str)))
 

@@ -4,6 +4,7 @@ All of it takes time in proportion to the body, so it runs off the event loop.
 """
 
 import dataclasses
+import re
 import secrets
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,10 +26,16 @@ from kvrelay_gateway.api.tools import plan_tools
 from kvrelay_gateway.choice import Choice, TextRules
 from kvrelay_gateway.cluster import ServedModel
 from kvrelay_gateway.errors import ApiError, bad_field
+from kvrelay_gateway.images.reader import ImageReader, place_pictures
 from kvrelay_gateway.scheduling.job import Job
 from kvrelay_gateway.structured.sources import GrammarSource, frame_reply, read_constraint
 from kvrelay_gateway.text.reasoning import Thinking
 from kvrelay_gateway.text.tokenizer import ModelTokenizer
+
+MAX_INLINE_BYTES = 48 * 2**20  # of a body's image files together, unless one may be larger
+# A field that carries images, or an escaped letter, which could spell one.
+_IMAGE_FIELD = re.compile(rb'image_(?:url|data)"(?!\s*:\s*null)')
+_ESCAPED_LETTER = re.compile(rb"\\u00[5-7]")
 
 
 @dataclass(frozen=True)
@@ -73,10 +80,28 @@ class Intake:
         self.name, self.config, self.tokenizer = name, config, tokenizer
         self.options = options
         self.prompts = PromptReader(config, tokenizer)
+        self.images = ImageReader(tokenizer.processor, options)
+        self.max_body_bytes = schema.MAX_BODY_BYTES
+        if tokenizer.processor:
+            largest = options.max_image_bytes
+            files = max(largest, min(largest * options.max_images, MAX_INLINE_BYTES))
+            self.max_body_bytes += files * 4 // 3
         self._eos = end_tokens(config, tokenizer.eos_token)
 
     def lexicon(self) -> Lexicon:
         return Lexicon(self.tokenizer.to_json(), self.config.vocab_size, sorted(self._eos))
+
+    def may_hold_images(self, raw: bytes) -> bool:
+        """If so, reading it may take seconds, however short it is."""
+        if not self.tokenizer.processor:
+            return False
+        is_large = len(raw) > schema.MAX_BODY_BYTES
+        return bool(is_large or _IMAGE_FIELD.search(raw) or _ESCAPED_LETTER.search(raw))
+
+    def tenant(self, caller: Caller, cache_salt: str | None) -> tuple[str | None, ...] | None:
+        """Equal for requests that may share what is cached, and None if nothing may be."""
+        key = None if self.options.share_cache_between_keys else caller.api_key
+        return (key, cache_salt) if self.options.enable_prefix_caching else None
 
     def chat(self, raw: bytes, caller: Caller) -> Order:
         return self.order(self._parse(raw, ChatBody), caller)
@@ -90,6 +115,8 @@ class Intake:
             raise bad_field("prompt", "give either prompt or messages")
         if body.prompt is None:
             tokens = self.prompts.render(body)
+            if pictures := self.images.read("messages", body.image_urls()):
+                tokens, _ = place_pictures("messages", tokens, self.config.image_token, pictures)
         else:
             tokens = self.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
         return {"tokens": tokens, "count": len(tokens), "max_model_len": self.config.context_length}
@@ -120,7 +147,9 @@ class Intake:
         samplings = [replace(each, processors=processors) for each in samplings]
         grammar = read_constraint(body)
         if isinstance(body, ChatBody):
-            prompts = [self.prompts.chat(body)]
+            prompt, tenant = self.prompts.chat(body), self.tenant(caller, body.cache_salt)
+            pictures = self.images.read("messages", body.image_urls(), tenant)
+            prompts = [self.prompts.with_pictures("messages", prompt, pictures)]
             grammar, rules = self._structure_chat(body, prompts[0], grammar, rules)
         else:
             prompts = prompts or self.prompts.completion(body)
@@ -178,11 +207,11 @@ class Intake:
 
         fingerprint = caller.served.fingerprint
         # With caching off, a random root shares nothing, and all else works as ever.
-        unshared = None if self.options.enable_prefix_caching else secrets.token_bytes(16)
-        tenant = None if self.options.share_cache_between_keys else caller.api_key
-        root = root_name(fingerprint, tenant, body.cache_salt, unshared)
+        tenant = self.tenant(caller, body.cache_salt)
+        unshared = None if tenant else secrets.token_bytes(16)
+        root = root_name(fingerprint, *(tenant or ()), unshared)
         tokens = token_array(prompt.tokens)
-        names = page_names(root, tokens, fingerprint.page_size)
+        names = page_names(root, tokens, fingerprint.page_size, prompt.images)
         for sampling in samplings:
             yield Job(
                 prompt=tokens,
@@ -192,6 +221,7 @@ class Intake:
                 sampling=replace(sampling, max_tokens=min(wanted, room)),
                 score_from=prompt.score_from,
                 priority=body.priority,
+                images=prompt.images,
             )
 
 

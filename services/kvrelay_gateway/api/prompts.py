@@ -1,15 +1,23 @@
 """Prompts as clients give them (text, token ids or messages), as checked token ids."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from kvrelay.models.config import ModelConfig
+from kvrelay.protocol.images import Images
 from kvrelay_gateway.api import schema
-from kvrelay_gateway.api.schema import ChatBody, ChatMessage, CompletionBody, TokenizeBody
+from kvrelay_gateway.api.schema import (
+    ChatBody,
+    ChatMessage,
+    CompletionBody,
+    ContentPart,
+    TokenizeBody,
+)
 from kvrelay_gateway.api.tools import past_call, shown_tools
 from kvrelay_gateway.errors import bad_field
+from kvrelay_gateway.images.reader import Picture, place_pictures
 from kvrelay_gateway.text.conversation import Conversations
-from kvrelay_gateway.text.tokenizer import ModelTokenizer
+from kvrelay_gateway.text.tokenizer import IMAGE_MARK, ModelTokenizer
 
 TOO_LONG = "context_length_exceeded"
 
@@ -18,6 +26,7 @@ class Prompt(NamedTuple):
     tokens: list[int]
     echo: str | None = None  # the text to send back before the reply
     score_from: int | None = None  # the first position to get a logprob
+    images: Images = ()
 
 
 def check_token_ids(field: str, tokens: Collection[int], vocab_size: int) -> None:
@@ -54,6 +63,14 @@ class PromptReader:
         self._check_chars("messages", sum(len(_text_of(each)) for each in body.messages))
         self._check("messages", tokens := self.render(body))
         return Prompt(tokens)
+
+    def with_pictures(self, field: str, prompt: Prompt, pictures: Sequence[Picture]) -> Prompt:
+        """Without any, image tokens are tokens like all others."""
+        if not pictures:
+            return prompt
+        tokens, images = place_pictures(field, prompt.tokens, self._config.image_token, pictures)
+        self._check(field, tokens)
+        return prompt._replace(tokens=tokens, images=images)
 
     def texts(self, texts: Iterable[str], chat: TokenizeBody | None, n: int) -> list[Prompt]:
         """Raw prompts, or with `chat`, starts of the reply to it."""
@@ -131,7 +148,16 @@ def _text_of(message: ChatMessage) -> str:
         raise bad_field("messages", f"a {message.role} message needs content")
     if not isinstance(message.content, list):
         return message.content or ""
-    for part in message.content:
-        if part.type != "text" or part.text is None:
-            raise bad_field("messages", f"only text parts are read, and not {part.type!r:.50}")
-    return "".join(part.text or "" for part in message.content)
+    return "".join(map(_text_of_part, message.content))
+
+
+def _text_of_part(part: ContentPart) -> str:
+    if part.type == "text" and part.text is not None:
+        return part.text
+    if part.type == "image_url" and part.image_url is not None:
+        return IMAGE_MARK
+    if part.type in ("text", "image_url"):
+        raise bad_field("messages", f"a part of type {part.type} needs the field {part.type}")
+    raise bad_field(
+        "messages", f"only text and image_url parts are read, and not {part.type!r:.50}"
+    )

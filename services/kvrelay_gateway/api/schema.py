@@ -11,7 +11,7 @@ from kvrelay_gateway.errors import ApiError, bad_field
 
 logger = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 8 * 2**20
+MAX_BODY_BYTES = 8 * 2**20  # images aside
 # Parsing holds the GIL, for seconds if it builds millions of containers. Brackets bound those.
 MAX_BRACKETS = 2**18
 MAX_FIELDS = 256
@@ -62,6 +62,10 @@ IMMATERIAL = {
 
 class Body(Struct, kw_only=True):
     model: str | None = None
+
+    def image_urls(self) -> "list[ImageUrl]":
+        """In the order in which they stand."""
+        return []
 
 
 class StreamOptions(Struct):
@@ -150,9 +154,15 @@ class CompletionBody(GenerationBody, kw_only=True):
     add_special_tokens: bool = True
 
 
+class ImageUrl(Struct):
+    url: str
+    detail: str | None = None
+
+
 class ContentPart(Struct):
     type: str
     text: str | None = None
+    image_url: ImageUrl | str | None = None
 
 
 class Function(Struct):
@@ -198,6 +208,20 @@ class ChatMessage(Struct):
 Messages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=8192)]
 
 
+def as_image_url(given: ImageUrl | str) -> ImageUrl:
+    return ImageUrl(given) if isinstance(given, str) else given
+
+
+def images_in(messages: list[ChatMessage] | None) -> list[ImageUrl]:
+    return [
+        as_image_url(part.image_url)
+        for message in messages or ()
+        if isinstance(message.content, list)
+        for part in message.content
+        if part.type == "image_url" and part.image_url is not None
+    ]
+
+
 class ChatBody(GenerationBody, kw_only=True):
     prompt_field: ClassVar[str] = "messages"
     messages: Messages
@@ -210,6 +234,9 @@ class ChatBody(GenerationBody, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
 
+    def image_urls(self) -> list[ImageUrl]:
+        return images_in(self.messages)
+
 
 class TokenizeBody(Body, kw_only=True):
     prompt: str | None = None
@@ -220,6 +247,9 @@ class TokenizeBody(Body, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+
+    def image_urls(self) -> list[ImageUrl]:
+        return images_in(self.messages)
 
 
 class DetokenizeBody(Body, kw_only=True):
@@ -246,6 +276,9 @@ def check_depth(field: str, value: object, limit: int) -> None:
 
 def parse_body(raw: bytes, kind: type[B]) -> B:
     """Null means absent. An unknown field is ignored, and logged once."""
+    too_large = f"the body, images aside, is larger than the limit of {MAX_BODY_BYTES} bytes"
+    if len(raw) > MAX_BODY_BYTES and raw.count(b",") > MAX_BODY_BYTES // 2:
+        raise ApiError(413, too_large)  # known without building its millions of values
     if raw.count(b"[") + raw.count(b"{") > MAX_BRACKETS:
         raise ApiError(400, f"the JSON body has more than {MAX_BRACKETS} opening brackets")
     try:
@@ -254,7 +287,14 @@ def parse_body(raw: bytes, kind: type[B]) -> B:
         raise ApiError(400, f"the body is not a JSON object in UTF-8: {error}") from error
     if len(document) > MAX_FIELDS:
         raise ApiError(400, f"the JSON body has more than {MAX_FIELDS} fields")
-    return convert_fields(document, kind)
+    body = convert_fields(document, kind)
+    if len(raw) > MAX_BODY_BYTES:
+        # As JSON, in which a line break of base64 takes two bytes, and so may a slash.
+        urls = (each.url for each in body.image_urls())
+        spelled = sum(len(url) + sum(map(url.count, "/\r\n")) for url in urls)
+        if len(raw) - spelled > MAX_BODY_BYTES:
+            raise ApiError(413, too_large)
+    return body
 
 
 def convert_fields(document: dict[str, Any], kind: type[B]) -> B:

@@ -1,6 +1,7 @@
 """From the body of `/generate` to an order."""
 
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Annotated, Any
 
 from msgspec import Meta, field
@@ -10,8 +11,16 @@ from kvrelay.radix.names import common_length
 from kvrelay_gateway.api import schema
 from kvrelay_gateway.api.intake import Caller, Intake, Order
 from kvrelay_gateway.api.prompts import Prompt
-from kvrelay_gateway.api.schema import Body, CompletionBody, Messages, TokenizeBody, TopLogprobs
+from kvrelay_gateway.api.schema import (
+    Body,
+    CompletionBody,
+    ImageUrl,
+    Messages,
+    TokenizeBody,
+    TopLogprobs,
+)
 from kvrelay_gateway.errors import ApiError, bad_field
+from kvrelay_gateway.images.reader import Picture
 
 DEFAULT_MAX_TOKENS = 128
 RENAMED = {
@@ -21,11 +30,15 @@ RENAMED = {
     "no_stop_trim": "include_stop_str_in_output",
 }
 Texts = Annotated[list[str], Meta(min_length=1, max_length=schema.MAX_SEQUENCES)]
+ImageEntries = Annotated[
+    list[str | ImageUrl | list[str | ImageUrl] | None], Meta(max_length=schema.MAX_SEQUENCES)
+]
 
 
 class GenerateBody(Body, kw_only=True):
     text: str | Texts | None = None
     input_ids: list[int | list[int]] | None = None
+    image_data: str | ImageUrl | ImageEntries | None = None
     sampling_params: dict[str, Any] = field(default_factory=dict)
     stream: bool = False
     return_logprob: bool = False
@@ -40,6 +53,20 @@ class GenerateBody(Body, kw_only=True):
     continue_final_message: bool = False
     # Ours. Each is added to the prompt, and scored from its first token that is not the prompt's.
     continuations: Texts | None = None
+
+    @property
+    def is_batch(self) -> bool:
+        first_ids = self.input_ids[0] if self.input_ids else None
+        return isinstance(self.text, list) or isinstance(first_ids, list)
+
+    def image_groups(self) -> list[list[ImageUrl]]:
+        """One for each entry of `image_data`, of which a batch has one for each prompt."""
+        entries = self.image_data if isinstance(self.image_data, list) else [self.image_data]
+        groups = (each if isinstance(each, list) else [each] for each in entries)
+        return [[schema.as_image_url(x) for x in group if x is not None] for group in groups]
+
+    def image_urls(self) -> list[ImageUrl]:
+        return [*schema.images_in(self.messages), *chain.from_iterable(self.image_groups())]
 
 
 @dataclass(frozen=True)
@@ -85,15 +112,14 @@ def _take(intake: Intake, body: GenerateBody, caller: Caller) -> GenerateOrder:
         },
         CompletionBody,
     )
-    prompts, starts = _read_prompts(intake, body, completion)
+    prompts, starts = _read_prompts(intake, body, completion, caller)
     scored = [
         prompt._replace(score_from=None if start is None else max(1, start))
         for prompt, start in zip(prompts, starts, strict=True)
     ]
-    is_batch = isinstance(body.text, list) or bool(body.continuations) or completion.n > 1
     return GenerateOrder(
         intake.order(completion, caller, scored),
-        is_batch=is_batch or bool(body.input_ids and isinstance(body.input_ids[0], list)),
+        is_batch=body.is_batch or bool(body.continuations) or completion.n > 1,
         scored_from=[start for start in starts for _ in range(completion.n)],
         with_top_logprobs=body.top_logprobs_num > 0,
         with_token_text=body.return_text_in_logprobs,
@@ -102,7 +128,7 @@ def _take(intake: Intake, body: GenerateBody, caller: Caller) -> GenerateOrder:
 
 
 def _read_prompts(
-    intake: Intake, body: GenerateBody, completion: CompletionBody
+    intake: Intake, body: GenerateBody, completion: CompletionBody, caller: Caller
 ) -> tuple[list[Prompt], list[int | None]]:
     """Also returns the first position of each whose logprob is wanted."""
     if (body.input_ids is None) == (body.text is None and body.messages is None):
@@ -112,7 +138,7 @@ def _read_prompts(
     ):
         raise bad_field("continuations", "need return_logprob, and one text or messages to follow")
 
-    reader = intake.prompts
+    reader, own = intake.prompts, None
     if body.input_ids is not None:
         prompts = reader.completion(replace(completion, prompt=[*body.input_ids]))
     else:
@@ -129,13 +155,39 @@ def _read_prompts(
             prompts = reader.texts(
                 (texts[0] + each for each in body.continuations), chat, completion.n
             )
-            return prompts, [_first_difference(own, each.tokens) for each in prompts]
+
+    bare = prompts
+    prompts = _with_images(intake, body, bare, caller)
+    if own is not None:  # counted from the end, since images have lengthened what comes before
+        added = (len(each.tokens) - _first_difference(own, each.tokens) for each in bare)
+        return prompts, [len(each.tokens) - n for each, n in zip(prompts, added, strict=True)]
 
     start = body.logprob_start_len
     if start is None:  # a request that generates nothing can only mean the prompt's logprobs
         start = 0 if completion.max_tokens == 0 else -1
     wants = body.return_logprob and start >= 0
     return prompts, [start if wants and start < len(each.tokens) else None for each in prompts]
+
+
+def _with_images(
+    intake: Intake, body: GenerateBody, prompts: list[Prompt], caller: Caller
+) -> list[Prompt]:
+    if not (urls := body.image_urls()):
+        return prompts
+    field, groups = "image_data" if body.messages is None else "messages", body.image_groups()
+    if body.messages is not None and any(groups):
+        raise bad_field("image_data", "cannot go with messages, whose images are image_url parts")
+    is_shared = not (body.is_batch and isinstance(body.image_data, list) and any(groups))
+    if not is_shared and len(groups) != len(prompts):
+        raise bad_field(field, f"has {len(groups)} entries for {len(prompts)} prompts")
+    pictures = intake.images.read(field, urls, intake.tenant(caller, body.cache_salt))
+    in_turn = iter(pictures)
+    shares: list[list[Picture]] = (
+        [pictures] * len(prompts) if is_shared else [[*islice(in_turn, len(x))] for x in groups]
+    )
+    return [
+        intake.prompts.with_pictures(field, *each) for each in zip(prompts, shares, strict=True)
+    ]
 
 
 def _first_difference(own: list[int], longer: list[int]) -> int:

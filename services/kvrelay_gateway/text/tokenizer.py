@@ -9,14 +9,20 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from kvrelay.markers import THINK_OPEN
-from kvrelay.models.tokenizer import load_tokenizer
+from kvrelay.models.tokenizer import load_processor, load_tokenizer
 from kvrelay_gateway.errors import bad_field
 from kvrelay_gateway.text.vocabulary import Vocabulary
 
+# Stands for an image in a message's text, until the template is given parts. No user knows it.
+IMAGE_MARK = secrets.token_hex(16)
+
 
 class ModelTokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, takes_images: bool = False) -> None:
         self._hf = load_tokenizer(folder)
+        self.processor = load_processor(folder) if takes_images else None
+        if self.processor and self.processor.chat_template:
+            self._hf.chat_template = self.processor.chat_template
         self._backend: Tokenizer = self._hf.backend_tokenizer
         self.has_chat_template = bool(self._hf.chat_template)
         self.can_think = THINK_OPEN in str(self._hf.chat_template)
@@ -53,6 +59,8 @@ class ModelTokenizer:
             raise bad_field("messages", "this model has no chat template; use /v1/completions")
         if reserved := sorted(self._reserved & variables.keys()):
             raise bad_field("chat_template_kwargs", f"{reserved[0]!r} cannot be set here")
+        if self.processor:  # whose template may read nothing but parts
+            messages = [each | {"content": _as_parts(each["content"])} for each in messages]
         try:
             rendered = self._hf.apply_chat_template(
                 self._control.hide(messages),
@@ -67,6 +75,16 @@ class ModelTokenizer:
                 "messages", f"the model's chat template refused them: {error}"
             ) from error
         return self._control.encode(rendered + self._control.hide(reply_start))
+
+
+def _as_parts(content: str) -> list[dict[str, str]]:
+    """The last is always text, since `continue_final_message` cuts off whatever follows that."""
+    *before_images, last = content.split(IMAGE_MARK)
+    parts = []
+    for text in before_images:
+        parts += [{"type": "text", "text": text}] if text else []
+        parts.append({"type": "image"})
+    return [*parts, {"type": "text", "text": last}]
 
 
 def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
