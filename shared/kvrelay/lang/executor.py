@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from kvrelay.lang.backends.base import Backend, Usage
 from kvrelay.lang.errors import BackendError
-from kvrelay.lang.expressions import Begin, End, Gen, Part, Select
+from kvrelay.lang.expressions import Begin, End, Gen, Part, Picture, Select
 from kvrelay.lang.loops import CALLS, promise
 from kvrelay.lang.settings import DEFAULT_MAX_TOKENS, DEFAULT_SCHEMA_TOKENS, Chosen
 from kvrelay.lang.speculation import Surplus, can_speculate
@@ -74,6 +74,8 @@ class Executor:
         match part:
             case str():
                 self.transcript = self.transcript.append(part)
+            case Picture():
+                self.transcript = self.transcript.show(part)
             case Begin(role):
                 self.transcript = self.transcript.begin(role, self.run.backend.frames)
             case End(role):

@@ -1,10 +1,11 @@
 """What a program can append: text, and the primitives below, joined with `+`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Unpack
 
 from kvrelay.lang.choices import ChoiceMethod, token_length_normalized
+from kvrelay.lang.images import ImageSource, image_url
 from kvrelay.lang.settings import Chosen, Settings, choose
 from kvrelay.lang.typed import json_schema_of
 
@@ -35,6 +36,11 @@ class Select:
 
 
 @dataclass(frozen=True)
+class Picture:
+    url: str = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Begin:
     role: Role
 
@@ -44,7 +50,7 @@ class End:
     role: Role
 
 
-Part = str | Gen | Select | Begin | End
+Part = str | Gen | Select | Picture | Begin | End
 
 
 class Expression:
@@ -123,6 +129,11 @@ def select(
     if temperature > 1e-5:
         raise ValueError("select takes the best choice, so its temperature must be 0")
     return Expression(Select(name, tuple(choices), choices_method))
+
+
+def image(source: ImageSource) -> Expression:
+    """From a file's path or bytes, a Pillow image, or a URL, which the server must allow."""
+    return Expression(Picture(image_url(source)))
 
 
 def message(role: Role, content: Expression | str = "") -> Expression:

@@ -46,6 +46,7 @@ class Surplus:
         if (
             _sampling(settings) != self.sampling
             or (transcript.messages, transcript.role) != (origin.messages, origin.role)
+            or transcript.pictures != origin.pictures
             or not (origin.content + text).startswith(transcript.content)
         ):
             return None

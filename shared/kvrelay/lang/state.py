@@ -270,9 +270,10 @@ class Forks(Sequence[State]):
 
         async def wait_for_all() -> None:
             for end in ends:
-                text = (await asyncio.wrap_future(end)).text
+                transcript = await asyncio.wrap_future(end)
                 if mode == "concate_and_append":
-                    await executor.perform(text[len(self._start.result().text) :])
+                    for part in transcript.parts_from(len(self._start.result().text)):
+                        await executor.perform(part)
 
         async def gather(results: list[Future[Value]]) -> Value:
             return Value([each.result().value for each in results])

@@ -96,8 +96,10 @@ class RuntimeEndpoint(Backend):
 
 def _prompt(transcript: Transcript) -> Json:
     if not transcript.is_chat:
-        return {"text": transcript.text}
-    if transcript.speaker == "assistant" and transcript.messages:
+        urls = [picture.url for _, picture in transcript.pictures]
+        return {"text": transcript.text} | ({"image_data": urls} if urls else {})
+    unfinished = transcript.unfinished()
+    is_text = isinstance(unfinished["content"], str)
+    if transcript.speaker == "assistant" and transcript.messages and is_text:
         return {"messages": transcript.messages, "text": transcript.content}
-    unfinished = {"role": transcript.speaker, "content": transcript.content}
     return {"messages": [*transcript.messages, unfinished], "continue_final_message": True}

@@ -1,4 +1,4 @@
-"""Any OpenAI-compatible API. Programs with roles use its chat route, and others its completions."""
+"""Any OpenAI-compatible API. Roles and images use its chat route, and all else its completions."""
 
 import json
 import os
@@ -92,7 +92,11 @@ class OpenAI(Backend):
         return transcript
 
     def _uses_chat(self, transcript: Transcript) -> bool:
-        return transcript.is_chat if self._is_chat_model is None else self._is_chat_model
+        if self._is_chat_model is None:
+            return transcript.is_chat or bool(transcript.pictures)
+        if transcript.pictures and not self._is_chat_model:
+            raise UnsupportedError("image needs a chat model, since completions take only text")
+        return self._is_chat_model
 
     async def _extends(self) -> bool:
         if self._is_extended is None:
