@@ -30,6 +30,7 @@ class Job:
     request_id: str = ""
     is_suspect: bool = False  # of killing its workers
     images: Images = ()
+    _output_names: list[bytes] = field(default_factory=list, init=False)
 
     @property
     def length(self) -> int:
@@ -59,10 +60,12 @@ class Job:
 
     def output_names(self) -> list[bytes]:
         """Of the full pages that follow `names`."""
-        named = len(self.names) * self.page_size
-        parent = self.names[-1] if self.names else self.root
-        unnamed = self.prompt[named:] + token_array(self.output)
-        return page_names(parent, unnamed, self.page_size, self.images, named)
+        known = self._output_names
+        named = (len(self.names) + len(known)) * self.page_size
+        parent = (known or self.names or [self.root])[-1]
+        unnamed = self.prompt[named:] + token_array(self.output[max(0, named - len(self.prompt)) :])
+        known += page_names(parent, unnamed, self.page_size, self.images, named)
+        return known
 
     def message(self, prefill: str | None, sent: SentPixels | None = None) -> Generate:
         """With `sent`, which is its worker's, the message must then be sent."""

@@ -56,7 +56,8 @@ class ModelTokenizer:
     ) -> list[int]:
         """Only the template can write control tokens: in a message, their spelling is text."""
         if not self.has_chat_template:
-            raise bad_field("messages", "this model has no chat template; use /v1/completions")
+            remedy = "serve an instruct model, or send a prompt to /v1/completions"
+            raise bad_field("messages", f"this model has no chat template; {remedy}")
         if reserved := sorted(self._reserved & variables.keys()):
             raise bad_field("chat_template_kwargs", f"{reserved[0]!r} cannot be set here")
         if self.processor:  # whose template may read nothing but parts
