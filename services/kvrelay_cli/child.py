@@ -1,8 +1,8 @@
 """The entry point of a process that `kvrelay serve` starts.
 
 Its standard input is a socket to the launcher. Its orders come there as one line, which keeps keys
-out of `ps`, and its pulse goes back. The launcher holds the socket open for life, so its end means
-that the launcher is gone, however it went.
+out of `ps`, and its pulse goes back, or the reason why it cannot start. The launcher holds the
+socket open for life, so its end means that the launcher is gone, however it went.
 """
 
 import asyncio
@@ -16,11 +16,13 @@ import msgspec
 
 from kvrelay.directory.embedded import EmbeddedDirectory
 from kvrelay.engine.spec import WorkerSpec
+from kvrelay.errors import StartupError
 from kvrelay.heap import begin_loading
 from kvrelay_cli.logs import start_logging
 from kvrelay_cli.process import run_and_exit, run_service
 from kvrelay_gateway.spec import GatewaySpec
 
+PULSE = b"\0"
 PULSE_SECONDS = 0.5
 
 
@@ -28,6 +30,7 @@ class Launch(msgspec.Struct, frozen=True):
     name: str
     spec: GatewaySpec | WorkerSpec
     directory: str
+    environment: dict[str, str] = {}
 
 
 async def _run(launch: Launch) -> None:
@@ -43,8 +46,14 @@ async def _send_pulse() -> None:
     with suppress(OSError), socket.socket(fileno=os.dup(sys.stdin.fileno())) as launcher:
         while True:
             with suppress(BlockingIOError):
-                launcher.send(b".", socket.MSG_DONTWAIT)
+                launcher.send(PULSE, socket.MSG_DONTWAIT)
             await asyncio.sleep(PULSE_SECONDS)
+
+
+def _tell_launcher(error: StartupError) -> None:
+    """Workers mostly fail alike, and the launcher says it once."""
+    with suppress(OSError):
+        os.write(sys.stdin.fileno(), str(error).encode(errors="replace"))
 
 
 def _exit_with_launcher() -> None:
@@ -58,7 +67,7 @@ def main() -> None:
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
     start_logging(launch.name)
     begin_loading()
-    run_and_exit(_run(launch))
+    run_and_exit(_run(launch), _tell_launcher)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,16 @@
 """From MODEL to a folder and a checked config."""
 
 import logging
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from kvrelay.engine.spec import DraftSpec
+from kvrelay.engine.spec import DraftSpec, WorkerSpec
 from kvrelay.errors import StartupError
-from kvrelay.models.config import ModelConfig, read_config
+from kvrelay.models.config import ModelConfig, read_config, read_json
 from kvrelay.models.files import fetch_model
-from kvrelay.options import DecodeOptions
+from kvrelay.options import DecodeOptions, EngineOptions
+from kvrelay.protocol.messages import Role
 
 logger = logging.getLogger(__name__)
 
@@ -41,4 +43,24 @@ def prepare_draft(
     except StartupError as error:
         raise StartupError(f"--speculative takes ngram or a model: {error}") from error
     length = min(config.context_length, target.context_length)
-    return DraftSpec(folder, replace(config, context_length=length))
+    return DraftSpec(folder, replace(config, context_length=length, image_token=None))
+
+
+def has_chat_template(folder: Path) -> bool:
+    """In any of the places where transformers looks, without the seconds that it takes to load."""
+    if any(folder.glob("chat_template.j*")):
+        return True
+    config = folder / "tokenizer_config.json"
+    return config.exists() and bool(read_json(config).get("chat_template"))
+
+
+def prepare_worker(
+    role: Role, model: str, max_model_len: int | None, engine: EngineOptions, decode: DecodeOptions
+) -> WorkerSpec:
+    """What a worker runs. The caller adds where, and with whom."""
+    with_weights = engine.load_format != "dummy"
+    folder, config = prepare_model(model, max_model_len, with_weights=with_weights)
+    draft = prepare_draft(decode, config, with_weights=with_weights)
+    return WorkerSpec(
+        role=role, folder=folder, model=config, options=engine, decode=decode, draft=draft
+    )

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import resource
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from functools import partial
 from typing import NoReturn
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from kvrelay.directory import Directory
 from kvrelay.engine.spec import WorkerSpec
-from kvrelay.errors import StartupError, WorkerHungError
+from kvrelay.errors import RankLostError, StartupError, WorkerHungError
 from kvrelay.options import GatewayOptions
 from kvrelay_cli.logs import STARTUP_FAILED
 from kvrelay_gateway.spec import GatewaySpec
@@ -58,14 +58,23 @@ async def run_service(name: str, spec: GatewaySpec | WorkerSpec, directory: Dire
         await Worker(spec, engine).run(name, directory)
 
 
-def run_and_exit(service: Coroutine[None, None, None]) -> NoReturn:
+def _log_error(error: Exception) -> None:
+    logger.error("error: %s", error)
+
+
+def run_and_exit(
+    service: Coroutine[None, None, None], report: Callable[[StartupError], None] = _log_error
+) -> NoReturn:
     status = 0
     try:
         # Not `asyncio.run`: it would restore the default signal handlers, and wait for threads.
         asyncio.new_event_loop().run_until_complete(service)
-    except (StartupError, WorkerHungError) as error:
-        logger.error("error: %s", error)
-        status = STARTUP_FAILED if isinstance(error, StartupError) else 1
+    except StartupError as error:
+        report(error)
+        status = STARTUP_FAILED
+    except (WorkerHungError, RankLostError) as error:
+        _log_error(error)
+        status = 1
     except Exception:
         logger.exception("crashed")
         status = 1

@@ -19,7 +19,7 @@ from kvrelay.options import (
 )
 from kvrelay.protocol.addresses import bind
 from kvrelay.protocol.messages import Role
-from kvrelay_cli.models import prepare_draft, prepare_model
+from kvrelay_cli.models import prepare_model, prepare_worker
 from kvrelay_cli.placement import place, redis_host
 from kvrelay_cli.process import (
     ENVIRONMENT,
@@ -66,19 +66,8 @@ def run_worker_role(
     credentials = read_credentials(join)
     listen = place(listen, redis_host(join.redis_url), has_secret=bool(credentials.secret))
     bind(listen.host or "", listen.port).close()  # a mistake shows before a long download
-    with_weights = options.load_format != "dummy"
-    folder, config = prepare_model(model, max_model_len, with_weights=with_weights)
-    spec = WorkerSpec(
-        role=role,
-        folder=folder,
-        model=config,
-        options=options,
-        cluster=cluster,
-        listen=listen,
-        credentials=credentials,
-        decode=decode,
-        draft=prepare_draft(decode, config, with_weights=with_weights),
-    )
+    spec = prepare_worker(role, model, max_model_len, options, decode)
+    spec = replace(spec, cluster=cluster, listen=listen, credentials=credentials)
     # In containers, the pid and even the host name repeat from one worker to the next.
     _run(f"{role}-{secrets.token_hex(4)}", spec, join)
 

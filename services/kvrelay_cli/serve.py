@@ -5,24 +5,27 @@ import json
 import os
 import shlex
 import socket
+import sys
+from pathlib import Path
 
-from kvrelay.engine.memory import GpuShare
-from kvrelay.engine.spec import WorkerSpec
+from msgspec.structs import replace
+
 from kvrelay.heap import end_loading
 from kvrelay.options import ClusterOptions, DecodeOptions, EngineOptions, GatewayOptions
-from kvrelay.protocol.addresses import bind, join_address
+from kvrelay.protocol.addresses import LOOPBACK, bind, join_address
 from kvrelay.protocol.auth import Credentials
-from kvrelay.protocol.messages import Role
+from kvrelay.sharing.keeper import Keeper
 from kvrelay_cli.child import Launch
-from kvrelay_cli.models import prepare_draft, prepare_model
+from kvrelay_cli.models import has_chat_template, prepare_worker
 from kvrelay_cli.process import allow_many_connections, settle_policy
+from kvrelay_cli.seating import POOL_WEIGHTS, gpu_share, seat_workers, visible_gpus
 from kvrelay_cli.secret import new_secret
 from kvrelay_cli.supervisor import Supervisor
 from kvrelay_gateway.spec import GatewaySpec
 
-# Decode holds every running sequence's KV; prefill holds a prompt only until it is handed off.
-POOL_WEIGHTS: dict[Role, int] = {"prefill": 1, "decode": 3}
-LOOPBACK_OF = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+__all__ = ["POOL_WEIGHTS", "gpu_share", "serve"]
+
+LOOPBACK_OF = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
 
 def serve(
@@ -37,18 +40,17 @@ def serve(
     allow_many_connections()
     with (
         bind(gateway.host, gateway.port) as http,
-        socket.create_server(("127.0.0.1", 0)) as registry,
+        socket.create_server((LOOPBACK, 0)) as registry,
     ):
-        with_weights = engine.load_format != "dummy"
-        folder, config = prepare_model(model, gateway.max_model_len, with_weights=with_weights)
-        draft = prepare_draft(decode, config, with_weights=with_weights)
+        worker = prepare_worker("decode", model, gateway.max_model_len, engine, decode)
+        worker = replace(worker, cluster=cluster, credentials=credentials)
         name = gateway.served_model_name or model
-        directory = f"tcp://127.0.0.1:{registry.getsockname()[1]}"
+        directory = f"tcp://{LOOPBACK}:{registry.getsockname()[1]}"
         ready_reader, ready_writer = os.pipe()
         spec = GatewaySpec(
             name=name,
-            folder=folder,
-            model=config,
+            folder=worker.folder,
+            model=worker.model,
             options=gateway,
             cluster=cluster,
             credentials=credentials,
@@ -57,37 +59,24 @@ def serve(
             ready_fd=ready_writer,
         )
         launches = [Launch("gateway", spec, directory)]
-        for role, count in _workers(cluster).items():
-            share = gpu_share(cluster, role)
-            worker = WorkerSpec(
-                role=role,
-                folder=folder,
-                model=config,
-                options=engine,
-                gpu_share=share,
-                cluster=cluster,
-                credentials=credentials,
-                decode=decode,
-                draft=draft,
+        seats = seat_workers(cluster, visible_gpus(engine), engine.tensor_parallel_size)
+        keeper = Keeper() if cluster.share_memory and sys.platform == "linux" else None
+        for seat in seats:
+            seated = replace(
+                worker,
+                role=seat.role,
+                gpu_share=seat.share,
+                keeper=keeper.address if keeper and seat.share.workers > 1 else None,
             )
-            launches += [Launch(f"{role}-{index}", worker, directory) for index in range(count)]
+            launches.append(Launch(seat.name, seated, directory, seat.environment))
 
-        banner = _banner(_url(http), name, needs_key=bool(gateway.api_key))
+        can_chat = has_chat_template(Path(worker.folder))
+        banner = _banner(_url(http), name, needs_key=bool(gateway.api_key), can_chat=can_chat)
         supervisor = Supervisor(
-            launches, cluster.drain_timeout_seconds, cluster.hang_timeout_seconds
+            launches, cluster.drain_timeout_seconds, cluster.hang_timeout_seconds, keeper
         )
         end_loading()
         asyncio.run(supervisor.run(ready_reader, banner))
-
-
-def gpu_share(cluster: ClusterOptions, role: Role) -> GpuShare:
-    workers = _workers(cluster)
-    total = sum(POOL_WEIGHTS[each] * count for each, count in workers.items())
-    return GpuShare(sum(workers.values()), POOL_WEIGHTS[role] / total)
-
-
-def _workers(cluster: ClusterOptions) -> dict[Role, int]:
-    return {"prefill": cluster.prefill, "decode": cluster.decode}
 
 
 def _url(listener: socket.socket) -> str:
@@ -95,11 +84,17 @@ def _url(listener: socket.socket) -> str:
     return f"http://{join_address(LOOPBACK_OF.get(host, host), port)}"
 
 
-def _banner(url: str, name: str, needs_key: bool) -> str:
-    body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64})
+def _banner(url: str, name: str, *, needs_key: bool, can_chat: bool) -> str:
+    ask: dict[str, object]
+    if can_chat:
+        path, ask = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
+        advice = f"Open that in a browser, run `kvrelay chat --url {url}`, or:"
+    else:
+        path, ask = "completions", {"prompt": "Once upon a time"}
+        advice = "The model has no chat template, so it only continues a prompt:"
     key = ' -H "Authorization: Bearer $API_KEY"' if needs_key else ""
     return (
-        f"\nServing {name} at {url}\n\n"
-        f"curl {url}/v1/chat/completions -H 'Content-Type: application/json'{key} "
-        f"-d {shlex.quote(body)}\n"
+        f"\nServing {name} at {url}\n{advice}\n\n"
+        f"curl {url}/v1/{path} -H 'Content-Type: application/json'{key} "
+        f"-d {shlex.quote(json.dumps(ask | {'max_tokens': 64}))}\n"
     )

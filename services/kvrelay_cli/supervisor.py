@@ -15,7 +15,8 @@ import msgspec
 from kvrelay.engine.spec import WorkerSpec
 from kvrelay.errors import StartupError
 from kvrelay.options import ClusterOptions
-from kvrelay_cli.child import PULSE_SECONDS, Launch
+from kvrelay.sharing.keeper import Keeper
+from kvrelay_cli.child import PULSE, PULSE_SECONDS, Launch
 from kvrelay_cli.logs import STARTUP_FAILED
 from kvrelay_cli.process import ENVIRONMENT
 from kvrelay_gateway.spec import GatewaySpec
@@ -25,14 +26,20 @@ logger = logging.getLogger(__name__)
 MAX_RESTART_DELAY_SECONDS = 30.0
 STABLE_SECONDS = 30.0  # a process that lived this long is restarted with no delay
 EXIT_GRACE_SECONDS = 5.0
+OUT_OF_MEMORY = "; if the host ran out of memory, --prefill 0 or --quantization needs less"
 HANG_SECONDS = ClusterOptions().hang_timeout_seconds
 
 
 class Supervisor:
     def __init__(
-        self, launches: list[Launch], drain_timeout: float, hang_timeout: float = HANG_SECONDS
+        self,
+        launches: list[Launch],
+        drain_timeout: float,
+        hang_timeout: float = HANG_SECONDS,
+        keeper: Keeper | None = None,
     ) -> None:
         self._launches = launches
+        self._keeper = keeper
         self._drain_timeout = drain_timeout
         self._hang_timeout = hang_timeout
         self._processes: dict[str, Process] = {}
@@ -43,11 +50,13 @@ class Supervisor:
     async def run(self, ready_fd: int, banner: str) -> None:
         """Returns once drained. Raises StartupError if a child ends before all are ready."""
         loop = asyncio.get_running_loop()
+        if self._keeper:
+            self._keeper.start()
         loop.add_reader(ready_fd, self._on_ready, ready_fd, banner)
         for signum in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(signum, self._on_signal)
-        keepers = [asyncio.create_task(self._keep_alive(launch)) for launch in self._launches]
-        tasks = [*keepers, asyncio.create_task(self._stopping.wait())]
+        jobs = *map(self._keep_alive, self._launches), self._stopping.wait()
+        tasks = [asyncio.create_task(job) for job in jobs]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
@@ -75,33 +84,41 @@ class Supervisor:
             started = time.monotonic()
             process, lifeline = await _spawn(launch)
             self._processes[launch.name], self._lifelines[launch.name] = process, lifeline
-            status = await self._wait_or_kill(launch.name, process, lifeline)
+            reason = await self._wait_or_kill(launch.name, process, lifeline)
+            status = await process.wait()
             lifeline.close()
             ending = f"{launch.name} {_describe(status)}"
             if not self._is_ready:
-                raise StartupError(f"{ending} while starting")
+                hint = OUT_OF_MEMORY if status == -signal.SIGKILL else ""
+                raise StartupError(reason or f"{ending} while starting{hint}")
+            ending += f" ({reason})" if reason else ""
             if time.monotonic() - started > STABLE_SECONDS or status <= 0:
                 delay = 0
             logger.warning("%s; restarting it%s", ending, f" in {delay:g} s" if delay else "")
             await asyncio.sleep(delay)
             delay = min(2 * delay or 1, MAX_RESTART_DELAY_SECONDS)
 
-    async def _wait_or_kill(self, name: str, process: Process, lifeline: socket.socket) -> int:
-        """A process that is stopped or deadlocked cannot notice that itself, but its pulse ends."""
+    async def _wait_or_kill(self, name: str, process: Process, lifeline: socket.socket) -> str:
+        """Returns the child's last words, if it had any.
+
+        A process that is stopped or deadlocked cannot notice that itself, but its pulse ends.
+        """
+        words = b""
         missed: int | None = None  # until the first pulse, which follows the slow imports
-        while True:
+        while process.returncode is None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(PULSE_SECONDS):
-                    return await process.wait()
+                    await process.wait()
             try:
-                lifeline.recv(4096)
+                words += lifeline.recv(2**16).replace(PULSE, b"")
                 missed = 0
             except (BlockingIOError, ConnectionError):
                 missed = None if missed is None else missed + 1
             if missed and missed * PULSE_SECONDS > self._hang_timeout:
                 logger.warning("%s has been frozen for %g s", name, self._hang_timeout)
                 _signal([process], signal.SIGKILL)
-                return await process.wait()
+                await process.wait()
+        return words.decode(errors="replace")
 
     async def _stop(self) -> None:
         """The gateway goes first, since its requests need the workers until they end."""
@@ -133,7 +150,7 @@ async def _spawn(launch: Launch) -> tuple[Process, socket.socket]:
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "kvrelay_cli.child", launch.name),
         stdin=theirs.fileno(),
-        env=ENVIRONMENT | os.environ,
+        env=ENVIRONMENT | dict(os.environ) | launch.environment,
         pass_fds=inherited,
         start_new_session=True,  # Ctrl-C reaches only the supervisor, which orders the stop
     )

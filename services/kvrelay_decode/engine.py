@@ -47,6 +47,7 @@ from kvrelay_decode.constraint import Constraint
 from kvrelay_decode.faults import RequestFault
 from kvrelay_decode.generation import Generation
 from kvrelay_decode.logprobs import PendingLogprobs
+from kvrelay_decode.pacing import Pacer, token_gap_seconds
 from kvrelay_decode.processors import make_processor
 from kvrelay_decode.proposals import Plan, propose
 from kvrelay_decode.results import Step, commit_step
@@ -68,6 +69,7 @@ class DecodeEngine(Engine[Generation]):
         super().__init__(runner, link, transfer_timeout)
         # On CPU a launch is the work itself, so stepping ahead would only delay tokens.
         self.steps_ahead = runner.device.type == "cuda"
+        self.pacer = Pacer(0)
         self.compiling: dict[Generation, Future[Constraint]] = {}
         self._toolkit = toolkit or Toolkit()
         self._compile_threads = ThreadPoolExecutor(COMPILE_THREADS, thread_name_prefix="grammar")
@@ -79,7 +81,9 @@ class DecodeEngine(Engine[Generation]):
 
     @classmethod
     def equipped(cls, spec: WorkerSpec, runner: ModelRunner, link: Link, timeout: float) -> Self:
-        return cls(runner, link, timeout, load_toolkit(spec, runner))
+        engine = cls(runner, link, timeout, load_toolkit(spec, runner))
+        engine.pacer = Pacer(token_gap_seconds(spec, runner.device.type))
+        return engine
 
     @property
     def is_idle(self) -> bool:
@@ -164,6 +168,9 @@ class DecodeEngine(Engine[Generation]):
     def _on_admit(self, sequence: Generation) -> None:
         self.importer.fetch_next(sequence)
 
+    def _hold(self, chunks: list[Chunk[Generation]], now: float) -> float:
+        return self.pacer.hold(chunks, now, self.importer.awaits_computing)
+
     def _run(self, chunks: list[Chunk[Generation]]) -> bool:
         launched = self._launch_step(self._propose(chunks)) if chunks else None
         due = [self._in_flight] if self._in_flight else []
@@ -233,7 +240,7 @@ class DecodeEngine(Engine[Generation]):
 
     def _warm_up_sampler(self) -> None:
         model = self.runner.model
-        hidden = self.runner.pool.new_zeros(1, self.runner.config.hidden_size)
+        hidden = model.embedding.new_zeros(1, self.runner.config.hidden_size)
         elaborate = Sampling(
             max_tokens=1, temperature=1, top_p=0.5, repetition_penalty=2, top_logprobs=1
         )

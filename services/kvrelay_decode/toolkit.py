@@ -62,7 +62,12 @@ def _load_drafter(spec: WorkerSpec, target: ModelRunner, tokenizer: Tokenizer) -
         dtype=target.fingerprint.dtype,
         max_running_requests=MAX_BATCH[target.device.type],
         host_cache_gb=0,
+        tensor_parallel_size=1,
+        quantization=None,
+        packed_scales=False,
     )
-    draft = replace(spec, folder=spec.draft.folder, model=spec.draft.model, options=options)
+    draft = replace(
+        spec, folder=spec.draft.folder, model=spec.draft.model, options=options, keeper=None
+    )
     pool_tokens = draft_pool_tokens(target.capacity.pages * target.page_size)
     return ModelDrafter(start_runner(draft, pool_tokens), target)

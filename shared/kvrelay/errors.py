@@ -7,3 +7,7 @@ class StartupError(Exception):
 
 class WorkerHungError(RuntimeError):
     """A worker's step has stopped making progress. Only a new process can help."""
+
+
+class RankLostError(RuntimeError):
+    """One of a worker's processes has ended, so the others must too."""

@@ -27,8 +27,17 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     )
     dtype: Annotated[
         Literal["auto", "float32", "float16", "bfloat16"],
-        flag("of weights and KV; auto is the checkpoint's on a GPU and float32 on CPU"),
+        flag("of weights and activations; auto is the checkpoint's on a GPU and float32 on CPU"),
     ] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8"], flag("auto is --dtype; fp8 holds and sends KV in a byte a value")
+    ] = "auto"
+    tensor_parallel_size: Annotated[
+        Annotated[int, Meta(ge=1, le=64)],
+        flag(
+            "GPUs, or processes on CPU, over which each worker spreads the model", "tp-size", "tp"
+        ),
+    ] = 1
     load_format: Annotated[
         Literal["auto", "dummy"], flag("dummy is seeded random weights, for benchmarks")
     ] = "auto"
@@ -99,6 +108,13 @@ class DecodeOptions(Struct, frozen=True, kw_only=True):
         tuple[Annotated[str, Meta(pattern=r"^[\w-]+=[\w.]+:[\w.]+$")], ...],
         flag("NAME=module:Class offers a processor to requests; repeat it for several"),
     ] = ()
+    token_gap_ms: Annotated[
+        Annotated[float, Meta(ge=0, le=1000)] | None,
+        flag(
+            "while prefill works for it, step only this often; "
+            "by default 40 on a GPU that serve shares with prefill, and otherwise 0"
+        ),
+    ] = None
 
 
 class GatewayOptions(Struct, frozen=True, kw_only=True):
@@ -144,10 +160,10 @@ class GatewayOptions(Struct, frozen=True, kw_only=True):
         flag("cost of fetching a token's KV, as a share of computing it; at 1 no holder is asked"),
     ] = 0.25
     allowed_image_host: Annotated[
-        tuple[str, ...], flag("a host that image URLs may name; repeat it for several")
+        tuple[str, ...], flag("HOST or HOST:PORT that image URLs may name; repeat it for several")
     ] = ()
     max_images: Annotated[Count, flag("most images in one request")] = 16
-    max_image_bytes: Annotated[Count, flag("largest image file")] = 5 * 2**20
+    max_image_bytes: Annotated[Count, flag("largest image file")] = 20 * 2**20
     max_image_pixels: Annotated[Count, flag("most pixels in one image")] = 50_000_000
 
 
@@ -159,6 +175,12 @@ class ClusterOptions(Struct, frozen=True, kw_only=True):
         flag("prefill workers; with 0, decode workers compute every prompt"),
     ] = 1
     decode: Annotated[Annotated[int, Meta(ge=1, le=64)], flag("decode workers")] = 1
+    share_memory: Annotated[
+        bool, flag("workers on one device share their weights, and pass KV through its memory")
+    ] = True
+    kv_transfer: Annotated[
+        Literal["auto", "frames"], flag("frames sends KV over ZeroMQ even within one device")
+    ] = "auto"
     drain_timeout_seconds: Annotated[
         Seconds, flag("how long requests may take to finish after Ctrl-C or SIGTERM")
     ] = 30.0

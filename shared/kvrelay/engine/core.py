@@ -44,6 +44,7 @@ class Engine(ABC, Generic[S]):
         self.runner = runner
         self.link = link
         self.wake: Callable[[], None] = lambda: None  # asks for a step, from any thread
+        self.pause = 0.0  # for how many seconds the last plan was put off
         self._host_memory = HostMemory(runner)
         capacity = runner.capacity
         self.cache = SpillingCache(capacity.pages, capacity.host_pages, self._host_memory)
@@ -119,6 +120,8 @@ class Engine(ABC, Generic[S]):
         self.exporter.expire(now)
         self._prepare()
         planned = self.scheduler.plan()
+        self.pause = self._hold(planned, now) if planned else 0
+        planned = [] if self.pause else planned
         available = self.cache.num_available
         chunks = self._without_bad_pixels(planned)
         self.exporter.pump(now)  # pages that were cached already go out ahead of the step
@@ -141,6 +144,10 @@ class Engine(ABC, Generic[S]):
 
     def _prepare(self) -> None:
         """Called before each plan."""
+
+    def _hold(self, chunks: list[Chunk[S]], now: float) -> float:
+        """For how many seconds a planned step should be put off."""
+        return 0
 
     def _compute(self, peer: Peer, fetch: Fetch) -> str | None:
         """Takes on a fetch of pages that are not all cached, or says why not."""

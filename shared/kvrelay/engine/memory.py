@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from kvrelay.errors import StartupError
 from kvrelay.models.config import ModelConfig
+from kvrelay.options import EngineOptions
 
 GIB = 2**30
 MIN_POOL_TOKENS = 1024
@@ -27,6 +28,12 @@ class GpuShare(Struct, frozen=True):
 
     workers: int = 1
     pool: float = 1.0
+    with_prefill: bool = False
+
+
+def token_bytes(config: ModelConfig, options: EngineOptions, element_bytes: int) -> int:
+    """Of one token's KV, over all ranks."""
+    return config.kv_elements_per_token * (1 if options.kv_cache_dtype == "fp8" else element_bytes)
 
 
 def cpu_pool_tokens(token_bytes: int) -> int:
@@ -67,19 +74,24 @@ def step_bytes(config: ModelConfig, element_bytes: int, step_tokens: int, sequen
 
 
 def gpu_pool_tokens(
-    budget: int, worker_bytes: int, share: GpuShare, token_bytes: int, asked: int | None = None
+    budget: int,
+    worker_bytes: int,
+    share: GpuShare,
+    token_bytes: int,
+    asked: int | None = None,
+    shared_bytes: int = 0,
 ) -> int:
-    """`budget` is for all the workers on the card; `worker_bytes` is what each needs besides KV.
+    """`budget` and `shared_bytes` are of the whole card; `worker_bytes` is each one's, besides KV.
 
     Workers start together, so free memory would be a race; this arithmetic gives all one answer.
     """
-    fixed = share.workers * (worker_bytes + CUDA_OVERHEAD_BYTES)
+    fixed = shared_bytes + share.workers * (worker_bytes + CUDA_OVERHEAD_BYTES)
     tokens_for_all = (budget - fixed) // token_bytes
     if tokens_for_all < (asked or MIN_POOL_TOKENS) * share.workers:
         raise StartupError(
             f"too little GPU memory: {share.workers} worker(s) may use {budget / GIB:.1f} GiB and "
             f"need {fixed / GIB:.1f} GiB before any KV, which leaves each a pool of "
             f"{max(0, tokens_for_all // share.workers)} tokens; raise --gpu-memory-fraction, "
-            "ask for fewer --max-total-tokens, or keep one copy of the weights with --prefill 0"
+            "ask for fewer --max-total-tokens, or need less with --quantization or --prefill 0"
         )
     return asked or min(int(tokens_for_all * share.pool), GPU_POOL_MAX_TOKENS)

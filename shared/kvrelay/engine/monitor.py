@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from kvrelay.engine.step_loop import StepLoop
 from kvrelay.metrics import SECONDS_BUCKETS, metrics_response
-from kvrelay.protocol.messages import EndFetch, Fetch, Message, Pages
+from kvrelay.protocol.messages import EndFetch, Fetch, Message, Pages, Route
 
 
 class WorkerMonitor:
@@ -22,7 +22,10 @@ class WorkerMonitor:
         transferred = Counter(
             "kvrelay_transfer_bytes", "KV sent and received", ["direction"], registry=registry
         )
-        self._bytes_sent, self._bytes_received = map(transferred.labels, ("sent", "received"))
+        self._bytes = {each: transferred.labels(each) for each in ("sent", "received")}
+        self._outbox_bytes = Counter(
+            "kvrelay_outbox_bytes", "KV received through shared memory", registry=registry
+        )
         self._transfer_seconds = Histogram(
             "kvrelay_transfer_seconds",
             "From asking for pages to the end of the fetch; a hand-off includes computing them",
@@ -38,10 +41,10 @@ class WorkerMonitor:
         app.add_routes(web.get(path, handler) for path, handler in routes.items())
         return app
 
-    def on_sent(self, message: Message, frame: memoryview | None) -> None:
+    def on_sent(self, message: Message, frame: memoryview | None = None) -> None:
         match message:
             case Pages() if frame is not None:
-                self._bytes_sent.inc(frame.nbytes)
+                self.count_frame("sent", "frames", frame.nbytes)
             case Fetch():
                 kind = self._transfer_seconds.labels("handoff" if message.compute else "fetch")
                 self._fetches[message.id] = kind, time.monotonic()
@@ -50,7 +53,12 @@ class WorkerMonitor:
                 kind.observe(time.monotonic() - started)
 
     def on_frame_received(self, frame: memoryview) -> None:
-        self._bytes_received.inc(frame.nbytes)
+        self.count_frame("received", "frames", frame.nbytes)
+
+    def count_frame(self, direction: str, route: Route, nbytes: int) -> None:
+        self._bytes[direction].inc(nbytes)
+        if (direction, route) == ("received", "outbox"):
+            self._outbox_bytes.inc(nbytes)
 
     def collect(self) -> Iterator[Metric]:
         status = self._steps.status
@@ -63,6 +71,10 @@ class WorkerMonitor:
         spilled = self._steps.spilled_pages
         yield GaugeMetricFamily("kvrelay_host_cache_pages", "Pages in host memory", spilled)
         yield GaugeMetricFamily("kvrelay_running_sequences", "Sequences in hand", status.running)
+        tiles = self._steps.image_tiles
+        yield CounterMetricFamily(
+            "kvrelay_image_tiles", "Tiles that the vision tower has run", tiles
+        )
         dropped = CounterMetricFamily(
             "kvrelay_dropped", "Junk and strangers at the ZeroMQ port", labels=["kind"]
         )

@@ -4,6 +4,7 @@ Every read and write of the pool is queued by the step loop, on one stream. So a
 published or reused as soon as the last work that touches it has been launched.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from kvrelay.engine.graphs import BUCKETS, Capture, StepGraphs
 from kvrelay.engine.images import ImageRows
 from kvrelay.engine.scheduler import Chunk, S
 from kvrelay.models.decoder import Decoder, Embeddings
+from kvrelay.models.shard import width
 from kvrelay.models.vision import VisionTower
 from kvrelay.protocol.messages import Capacity, Fingerprint
 from kvrelay_kernels.batch import BatchLayout, RaggedBatch, Span, pack_step
@@ -49,10 +51,15 @@ class ModelRunner:
         self.capacity = capacity
         self.page_size = fingerprint.page_size
         self.device = model.embedding.device
-        page = self.page_size, config.num_kv_heads, config.head_dim
-        self.pool = model.embedding.new_empty(config.num_layers, 2, capacity.pages, *page)
-        self.page_shape = config.num_layers, 2, *page
-        self.page_bytes = self.pool.nbytes // capacity.pages
+        heads, kv_heads = width(model.shard.heads(config)), width(model.shard.kv_heads(config))
+        self.pool = model.embedding.new_empty(
+            (config.num_layers, 2, capacity.pages, self.page_size, kv_heads, config.head_dim),
+            dtype=torch.float8_e4m3fn if fingerprint.kv_dtype == "fp8" else None,
+        )
+        # Of a page as it travels, with every rank's heads.
+        self.page_shape = config.num_layers, 2, self.page_size, config.num_kv_heads, config.head_dim
+        self.page_bytes = math.prod(self.page_shape) * self.pool.element_size()
+        self._group = heads // kv_heads
         self.max_length = min(config.context_length, capacity.pages * self.page_size)
         self.images = tower and ImageRows(tower, model, capacity.step_tokens)
         self._kv_only = kv_only
@@ -68,7 +75,7 @@ class ModelRunner:
         num_tokens = sum(len(span.tokens) for span in spans)
         graph = self._graphs.find(num_tokens) if self._graphs and not embeddings else None
         packed, layout = pack_step(
-            spans, self.page_size, self.config.group_size, graph.layout if graph else None
+            spans, self.page_size, self._group, graph.layout if graph else None
         )
         staged = stage(packed, self.device)
         if self._graphs and graph:
@@ -106,7 +113,7 @@ class ModelRunner:
             length = min(length, most_tokens, self.max_length)
             return Span([0] * length, 0, [0] * -(-length // self.page_size))
 
-        shortest_long = BatchLayout.shortest_long_query(self.config.group_size)
+        shortest_long = BatchLayout.shortest_long_query(self._group)
         return [
             [span(length)] * count
             for length in (1, shortest_long)
@@ -116,7 +123,7 @@ class ModelRunner:
     def capture_graphs(self, capture: Capture) -> None:
         sequences, step_tokens = self.capacity.sequences, self.capacity.step_tokens
         layouts = [
-            BatchLayout.for_any_step(num_tokens, sequences, self.config.group_size)
+            BatchLayout.for_any_step(num_tokens, sequences, self._group)
             for num_tokens in sorted({min(bucket, step_tokens) for bucket in BUCKETS})
         ]
         max_page_ids = sequences * -(-self.max_length // self.page_size)

@@ -25,3 +25,8 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, tag=True):
     credentials: Credentials = NO_SECRET
     decode: DecodeOptions = DecodeOptions()
     draft: DraftSpec | None = None
+    keeper: str | None = None  # of the memory that it shares with others on its device
+
+    @property
+    def uses_outbox(self) -> bool:
+        return self.keeper is not None and self.cluster.kv_transfer == "auto"

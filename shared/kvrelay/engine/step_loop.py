@@ -4,6 +4,7 @@ It meets the sockets only at its inbox and at the link, so a step never waits on
 """
 
 import logging
+import math
 import queue
 import time
 from collections.abc import Callable
@@ -39,6 +40,10 @@ class StepLoop:
         """Rises with every turn, and within a step with every layer. It is 0 while loading."""
         return self.turns + self._runner.model.layers_run if self._runner else 0
 
+    @property
+    def image_tiles(self) -> int:
+        return self._runner.images.tiles_run if self._runner and self._runner.images else 0
+
     def run(self, start_engine: Callable[[], Engine[Any]]) -> None:
         """Returns once it is draining and has nothing left to do."""
         with torch.inference_mode():
@@ -53,7 +58,8 @@ class StepLoop:
                 parcels = []
                 if not is_busy:
                     with suppress(queue.Empty):
-                        parcels.append(self.inbox.get(timeout=IDLE_TURN_SECONDS))
+                        patience = min(engine.pause or math.inf, IDLE_TURN_SECONDS)
+                        parcels.append(self.inbox.get(timeout=patience))
                 parcels += [self.inbox.get() for _ in range(self.inbox.qsize())]
                 for parcel in filter(None, parcels):
                     engine.handle(*parcel)

@@ -6,7 +6,9 @@ step: one that still finishes layers is busy, and one that does not has hung.
 
 import asyncio
 import faulthandler
+import itertools
 import logging
+import secrets
 import signal
 import socket
 import threading
@@ -23,6 +25,7 @@ from torch import Tensor
 from kvrelay.directory import Directory
 from kvrelay.directory.embedded import EmbeddedDirectory
 from kvrelay.engine.core import Engine
+from kvrelay.engine.loading import shared_blocks
 from kvrelay.engine.monitor import WorkerMonitor
 from kvrelay.engine.presence import Presence
 from kvrelay.engine.runner import ModelRunner
@@ -40,20 +43,27 @@ from kvrelay.protocol.messages import (
     CacheChanges,
     Fetch,
     Hello,
+    Lane,
     Message,
     Pages,
+    Parked,
     Peer,
     PeerGone,
     Refuse,
     Status,
+    Stripe,
+    Taken,
 )
 from kvrelay.protocol.switchboard import Switchboard
-from kvrelay.transfer.copier import Copier
+from kvrelay.transfer.courier import Courier
+from kvrelay.transfer.exporter import outbox_bytes
+from kvrelay.transfer.lanes import LANES
 from kvrelay.transfer.link import Link
 
 logger = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 0.2
+BEATS_PER_PROBE = 10
 HUNG_STEP_SECONDS = ClusterOptions().hang_timeout_seconds
 FEED: Peer = b"feed"  # the engine tells its cache's changes to this peer, which is in-process
 
@@ -67,10 +77,14 @@ class Worker:
         self._loop = asyncio.get_running_loop()
         self._steps = StepLoop()
         patience = spec.cluster.heartbeat_timeout_seconds
-        self._switchboard = Switchboard(self._receive, spec.credentials, patience)
+        self._switchboard = Switchboard(self._receive, spec.credentials, patience, LANES)
         self._presence = Presence(self._switchboard.send, self._status)
         self._monitor = WorkerMonitor(self._steps, self._switchboard.dropped, self._why_not_ready)
-        self._copier: Copier | None = None
+        self._courier = Courier(
+            self._switchboard,
+            lambda *parcel: self._steps.inbox.put(parcel),
+            self._monitor.count_frame,
+        )
         self._transfer_peers: set[Peer] = set()
         self._ended: asyncio.Future[None] = self._loop.create_future()
 
@@ -93,8 +107,7 @@ class Worker:
             await self._watch_steps(advertising)
         finally:
             advertising.cancel()
-            if self._copier:
-                self._copier.close()
+            self._courier.close()
             self._switchboard.close()
             await asyncio.wait([advertising])
             await http.cleanup()
@@ -103,8 +116,7 @@ class Worker:
         self._loop.call_soon_threadsafe(self._send, peer, message, frame)
 
     def send_pages(self, peer: Peer, message: Pages, data: Tensor) -> None:
-        assert self._copier is not None
-        self._copier.to_frame(data, lambda frame: self.send(peer, message, frame))
+        self._courier.send_pages(peer, message, data)
 
     async def _listen(self, name: str, http: web.AppRunner) -> Announce:
         where = self._spec.listen
@@ -126,12 +138,15 @@ class Worker:
     async def _watch_steps(self, advertising: asyncio.Task[None]) -> None:
         steps, limit = self._steps, self._spec.cluster.hang_timeout_seconds
         stalled_beats = 0  # beats and not seconds, so that a pause of the whole process is no hang
-        while True:
+        for beat in itertools.count():
             self._presence.send_heartbeats()
+            if beat % BEATS_PER_PROBE == 0:
+                self._courier.lanes.probe_callers()
             turns, progress = steps.turns, steps.progress
             ended, _ = await asyncio.wait([self._ended, advertising], timeout=HEARTBEAT_SECONDS)
             if ended:
-                return ended.pop().result()
+                ended.pop().result()
+                return
             stalled_beats = stalled_beats + 1 if steps.progress == progress != 0 else 0
             if stalled_beats * HEARTBEAT_SECONDS > limit:
                 faulthandler.dump_traceback()
@@ -146,11 +161,12 @@ class Worker:
             return
         if isinstance(message, Fetch):
             self._transfer_peers.add(peer)
+            if isinstance(peer, str):
+                self._courier.lanes.dial(peer)
         self._monitor.on_sent(message, frame)
         self._switchboard.send(peer, message, frame)
 
     def _receive(self, peer: Peer, message: Message | PeerGone, frame: memoryview | None) -> None:
-        inbox = self._steps.inbox
         match message:
             case Hello() | Booked() | Refuse():
                 self._presence.handle(peer, message)
@@ -158,13 +174,13 @@ class Worker:
             case Fetch():
                 self._transfer_peers.add(peer)
             case PeerGone():
+                peer = self._courier.on_gone(peer)
                 self._presence.handle(peer, message)
                 self._transfer_peers.discard(peer)
-            case Pages() if frame is not None and self._copier:
-                self._monitor.on_frame_received(frame)
-                self._copier.to_device(frame, lambda data: inbox.put((peer, message, data)))
+            case Lane() | Stripe() | Parked() | Taken():
+                self._courier.receive(peer, message, frame)
                 return
-        inbox.put((peer, message, None))
+        self._steps.inbox.put((peer, message, None))
 
     def _status(self) -> Status:
         status = self._steps.status
@@ -200,7 +216,9 @@ class Worker:
 
     def _start_engine(self) -> Engine[Any]:
         runner = start_runner(self._spec)
-        self._copier = Copier(runner.device)
+        blocks = shared_blocks(self._spec, runner.device) if self._spec.uses_outbox else None
+        size = outbox_bytes(runner.page_bytes, runner.capacity.step_tokens // runner.page_size)
+        self._courier.equip(runner.device, blocks, f"outbox {secrets.token_hex(8)}", size)
         engine = self._make_engine(runner, self, self._spec.options.transfer_timeout_seconds)
         end_loading()
         return engine

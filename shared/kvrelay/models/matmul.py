@@ -6,6 +6,7 @@ layouts take about the same for both, which is what makes forced runs, drafts an
 
 import os
 import platform
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -18,7 +19,9 @@ TYPICAL_ROWS = 8  # a hint for oneDNN's layout; any number of rows works
 FLOAT32_ROUNDING = 2.0**-24
 
 # FBGEMM packs only about 30 million weights a second on a core.
-_packers = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="pack")
+_PACKING_THREADS = min(os.cpu_count() or 1, 16)
+_packers = ThreadPoolExecutor(_PACKING_THREADS, thread_name_prefix="pack")
+_packing_room = threading.Semaphore(2 * _PACKING_THREADS)  # those that wait are still float32
 
 
 class HalfMatrix:
@@ -29,7 +32,9 @@ class HalfMatrix:
 
     def __init__(self, weight: Tensor) -> None:
         self.nbytes = weight.numel() * 2
+        _packing_room.acquire()
         self._packing = _packers.submit(torch.ops.quantized.linear_prepack_fp16, weight, None)
+        self._packing.add_done_callback(lambda _: _packing_room.release())
 
     @cached_property
     def _packed(self) -> Any:
@@ -39,11 +44,11 @@ class HalfMatrix:
         weight: Tensor = torch.ops.quantized.linear_unpack_fp16(self._packed)[0]
         return weight
 
-    def multiply(self, x: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
         # Searching the packed object for overrides would cost more than a small product does.
         with torch._C.DisableTorchFunction():
             product: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, self._packed)
-        return product
+        return product if bias is None else product.add_(bias)
 
 
 Packed = Tensor | HalfMatrix
@@ -66,9 +71,8 @@ def fits_float16(weight: Tensor) -> bool:
 
 def multiply(x: Tensor, packed: Packed, bias: Tensor | None = None) -> Tensor:
     if isinstance(packed, HalfMatrix):
-        product = packed.multiply(x)
-        return product if bias is None else product.add_(bias)
+        return packed.multiply(x, bias)
     if not packed.is_mkldnn:
         return F.linear(x, packed, bias)
-    product = torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
+    product: Tensor = torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
     return product

@@ -3,8 +3,9 @@
 worker  -> directory   Announce, again and again
 gateway -> worker      Hello, once a connection; Booked or Refuse; Generate; Cancel; Flush
 worker  -> gateway     Status, as a heartbeat; CacheChanges, unless Redis has them; Updates; Flush
-receiver -> holder     Fetch; Landed; Busy; EndFetch
-holder -> receiver     Pages, with the KV in a second frame; TileRows; Computing; Busy; FetchFailed
+worker <-> worker      Lane, on each connection
+receiver -> holder     Fetch; Taken; Landed; Busy; EndFetch
+holder -> receiver     Pages, within Stripe or Parked; TileRows; Computing; Busy; FetchFailed
 """
 
 from enum import IntEnum
@@ -16,7 +17,7 @@ from msgspec import Meta, Struct
 from kvrelay.protocol.images import Images
 
 # Change it whenever a message changes: peers of different versions then ignore each other.
-VERSION = b"kvrelay/2\n"
+VERSION = b"kvrelay/3\n"
 MAX_FRAME_BYTES = 256 * 2**20
 
 Role = Literal["prefill", "decode"]
@@ -24,6 +25,7 @@ WorkerState = Literal["starting", "ready", "draining"]
 FinishReason = Literal["stop", "length"]
 # Where a decode worker found a page: its pool, its host memory, its prefill worker, or a holder.
 HitSource = Literal["local", "host", "prefill", "peer"]
+Route = Literal["frames", "outbox"]  # by which KV travels
 Index = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
 # A routing id for a peer that dialled us; an endpoint for one that we dial.
@@ -37,6 +39,7 @@ class Fingerprint(Struct, frozen=True):
     dtype: str
     page_size: int
     config: str = ""
+    kv_dtype: str = "auto"
 
     def differences(self, other: "Fingerprint") -> str:
         return ", ".join(
@@ -120,6 +123,20 @@ class PromptReport(Struct, frozen=True):
     logprobs: list[Logprob] | None  # for positions `Generate.score_from` onward
     hit_tokens: dict[HitSource, int] = {}
     prefill: str | None = None  # endpoint of the prefill worker that pages came from
+
+
+class OutboxAddress(Struct, frozen=True):
+    place: str  # workers with the same one can map each other's outboxes
+    name: str
+    nbytes: int
+
+
+class Berth(Struct, frozen=True, array_like=True):
+    """A frame's place in an outbox."""
+
+    offset: Annotated[int, Meta(ge=0)]
+    nbytes: Annotated[int, Meta(ge=0)]
+    stamp: int
 
 
 class Origin(IntEnum):
@@ -254,6 +271,35 @@ class Pages(_Message, frozen=True):
     cached_pages: int  # how many of the fetch's names nobody had to compute
 
 
+class Lane(_Message, frozen=True):
+    """This connection is one of a session's between two workers."""
+
+    session: bytes
+    index: int
+    outbox: OutboxAddress | None = None  # the sender's
+
+
+class Stripe(_Message, frozen=True):
+    """Part of a session's numbered frame. Its bytes follow, as a second ZeroMQ frame."""
+
+    frame: int
+    pages: Pages
+    index: int
+    count: int
+
+
+class Parked(_Message, frozen=True):
+    """A session's numbered frame waits in the sender's outbox."""
+
+    frame: int
+    pages: Pages
+    berth: Berth
+
+
+class Taken(_Message, frozen=True):
+    berth: Berth
+
+
 class TileRows(_Message, frozen=True):
     """What the vision tower made of a tile. It comes ahead of a fetch's last pages."""
 
@@ -307,6 +353,10 @@ Message = (
     | Updates
     | Fetch
     | Pages
+    | Lane
+    | Stripe
+    | Parked
+    | Taken
     | TileRows
     | Landed
     | EndFetch

@@ -35,13 +35,20 @@ class Switchboard:
     """Belongs to one event loop. Sending never blocks; senders bound what they have in flight."""
 
     def __init__(
-        self, receiver: Receiver, credentials: Credentials = NO_SECRET, patience: float = 10.0
+        self,
+        receiver: Receiver,
+        credentials: Credentials = NO_SECRET,
+        patience: float = 10.0,
+        threads: int = 1,
     ) -> None:
-        """A connection ends if the peer's process or host is unresponsive for `patience` s."""
+        """A connection ends if the peer's process or host is unresponsive for `patience` s.
+
+        ZeroMQ spreads the connections over `threads` threads of its own.
+        """
         self.dropped: Counter[str] = Counter()  # by reason
         self._receiver, self._credentials = receiver, credentials
         self._patience_ms = min(max(1, round(1000 * patience)), 2**31 - 1)
-        self._context = zmq.asyncio.Context()
+        self._context = zmq.asyncio.Context(threads)
         self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
         self._router = self._new_socket(zmq.ROUTER)
         self._router.router_mandatory = True
@@ -65,7 +72,10 @@ class Switchboard:
         return self._router.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def send(self, peer: Peer, message: Message, payload: memoryview | None = None) -> None:
-        """Queues a message, dialling `peer` if need be. `payload` is not copied."""
+        """Queues a message, dialling `peer` if need be. `payload` is not copied.
+
+        An endpoint with a "#suffix" is another connection to the same place.
+        """
         frames = [encode(message)] if payload is None else [encode(message), payload]
         try:
             if isinstance(peer, str):
@@ -113,7 +123,7 @@ class Switchboard:
             monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
             tasks = [self._read(socket, endpoint), self._watch(monitor, endpoint)]
             self._dialled[endpoint] = _Dialled(socket, monitor, [*map(asyncio.create_task, tasks)])
-            socket.connect(endpoint)
+            socket.connect(endpoint.partition("#")[0])
         return self._dialled[endpoint].socket
 
     async def _watch(self, monitor: zmq.asyncio.Socket, endpoint: str) -> None:

@@ -5,7 +5,7 @@ On CPU a frame is the tensor's own memory.
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
@@ -17,46 +17,81 @@ logger = logging.getLogger(__name__)
 
 
 class Copier:
-    """Has one thread, so frames keep their order. Callbacks run on that thread."""
+    """Has one thread each way, so frames keep their order. Callbacks run on that thread."""
 
     def __init__(self, device: torch.device) -> None:
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="copier")
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._outward, self._inward = _Way(device), _Way(device)
 
     def to_frame(self, data: Tensor, then: Callable[[memoryview], None]) -> None:
         """Call it from the thread whose stream produces `data`."""
-        written = Fence(data.device)
 
         def copy() -> None:
-            host = data
-            if self._stream:
-                written.wait()
-                with torch.cuda.stream(self._stream):
-                    host = data.to("cpu", non_blocking=True)
-                self._stream.synchronize()
+            host = data.to("cpu", non_blocking=True)
+            Fence(data.device).wait()
             then(host.flatten().view(torch.uint8).numpy().data)
 
-        self._thread.submit(copy).add_done_callback(_log_failure)
+        self.when_written(copy)
 
-    def to_device(self, frame: memoryview, then: Callable[[Tensor], None]) -> None:
-        """Gives `then` the frame's bytes, ready for the default stream to read."""
+    def when_written(self, then: Callable[[], None]) -> None:
+        """Calls `then` once all that the calling thread has queued on the device is done."""
+        written = Fence(self._outward.device)
+
+        def wait() -> None:
+            written.wait()
+            then()
+
+        self._outward.submit(wait)
+
+    def to_device(
+        self, frame: memoryview | Sequence[memoryview], then: Callable[[Tensor], None]
+    ) -> None:
+        """Gives `then` the bytes of a frame, or of its stripes in a row."""
+        stripes, device = [frame] if isinstance(frame, memoryview) else frame, self._inward.device
+
+        def join() -> Tensor:
+            # A fresh buffer is aligned for any dtype, which ZeroMQ's is not.
+            size, is_pinned = sum(map(len, stripes)), device.type == "cuda"
+            data, start = torch.empty(size, dtype=torch.uint8, pin_memory=is_pinned), 0
+            for stripe in stripes:
+                data.numpy()[start : start + len(stripe)] = stripe
+                start += len(stripe)
+            return data.to(device, non_blocking=True)
+
+        self.bring_in(join, lambda data: None if data is None else then(data))
+
+    def bring_in(
+        self, read: Callable[[], Tensor | None], then: Callable[[Tensor | None], None]
+    ) -> None:
+        """Gives `then` what `read` puts on the device, ready for the default stream."""
 
         def copy() -> None:
-            # A fresh buffer is aligned for any dtype, which ZeroMQ's is not.
-            data = torch.empty(len(frame), dtype=torch.uint8, pin_memory=bool(self._stream))
-            data.numpy()[:] = frame
-            if self._stream:
-                with torch.cuda.stream(self._stream):
-                    data = data.to(self._stream.device, non_blocking=True)
-                self._stream.synchronize()
+            data = read()
+            if data is not None and data.is_cuda:
+                Fence(data.device).wait()
                 # Or the allocator could reuse it while the step loop's scatter is still queued.
                 data.record_stream(torch.cuda.default_stream(data.device))
             then(data)
 
-        self._thread.submit(copy).add_done_callback(_log_failure)
+        self._inward.submit(copy)
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        for way in (self._outward, self._inward):
+            way.thread.shutdown(cancel_futures=True)
+
+
+class _Way:
+    """A thread with a stream of its own."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.thread = ThreadPoolExecutor(1, "copier", initializer=self._take_stream)
+
+    def submit(self, job: Callable[[], None]) -> None:
+        self.thread.submit(job).add_done_callback(_log_failure)
+
+    def _take_stream(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.set_stream(torch.cuda.Stream(self.device))
 
 
 def _log_failure(copy: Future[None]) -> None:

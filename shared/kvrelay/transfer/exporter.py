@@ -13,6 +13,8 @@ from kvrelay.radix.cache import Lease, RadixCache
 from kvrelay.transfer.link import Link
 
 FRAME_BYTES = 4 * 2**20
+# Each frame costs both step loops a launch, and on a shared GPU a wait for its turn on the card.
+GPU_FRAME_BYTES = 64 * 2**20
 KEEP_ALIVES_PER_TIMEOUT = 4
 NO_PAGES = "it no longer has the pages"
 
@@ -23,6 +25,11 @@ def window_bytes(page_bytes: int, step_pages: int) -> int:
     This bounds the buffers on both devices and in the sockets, however slow the peer is.
     """
     return max(2 * step_pages * page_bytes, 2 * page_bytes, 2 * FRAME_BYTES)
+
+
+def outbox_bytes(page_bytes: int, step_pages: int) -> int:
+    """Room for one peer's window, and for the headers and gaps between its frames."""
+    return window_bytes(page_bytes, step_pages) * 9 // 8
 
 
 @dataclass(eq=False)
@@ -51,7 +58,8 @@ class Exporter:
         self._runner, self._cache, self._link = runner, cache, link
         self._timeout = timeout
         self._on_end, self._read_spilled = on_end, read_spilled
-        self._frame_pages = max(1, FRAME_BYTES // runner.page_bytes)
+        frame_bytes = GPU_FRAME_BYTES if runner.device.type == "cuda" else FRAME_BYTES
+        self._frame_pages = max(1, frame_bytes // runner.page_bytes)
         step_pages = runner.capacity.step_tokens // runner.page_size
         self._window_pages = window_bytes(runner.page_bytes, step_pages) // runner.page_bytes
         self._exports: dict[tuple[Peer, int], Export] = {}

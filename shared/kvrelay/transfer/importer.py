@@ -48,6 +48,10 @@ class Importer(Generic[S]):
         self._ids = itertools.count()
         self._imports: dict[tuple[Peer, int], _Import[S]] = {}
 
+    @property
+    def awaits_computing(self) -> bool:
+        return any(fetch.source.computes for fetch in self._imports.values())
+
     def start(self, sequence: S, peer: Peer, end_page: int, *, compute: bool) -> None:
         """Fetches what a newly admitted sequence lacks before `end_page`. It waits meanwhile."""
         sequence.sources.insert(0, Source(peer, end_page, compute))

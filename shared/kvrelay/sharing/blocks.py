@@ -1,0 +1,94 @@
+"""Named blocks of one device's memory, as tensors of bytes."""
+
+import itertools
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from kvrelay.engine.device import Fence
+from kvrelay.sharing import cuda
+from kvrelay.sharing.keeper import KeeperClient
+
+MIN_SHARED_BYTES = 2 * 2**20  # a GPU rounds every block up to this
+
+
+class Blocks:
+    def __init__(self, keeper: KeeperClient, device: torch.device) -> None:
+        self._keeper, self._device = keeper, device
+        self._gpu = None
+        if device.type == "cuda":
+            self._gpu = torch.cuda.current_device() if device.index is None else device.index
+        # Workers with the same place can map each other's blocks.
+        self.place = f"{keeper.address} {'cpu' if self._gpu is None else _uuid(self._gpu)}"
+
+    def find(self, name: str, nbytes: int) -> Tensor | None:
+        """A GPU refuses writes to the result."""
+        if (descriptor := self._keeper.find(f"{self.place} {nbytes} {name}")) is None:
+            return None
+        try:
+            return self._map(descriptor, nbytes, writable=False)
+        finally:
+            os.close(descriptor)
+
+    def give(self, name: str, contents: Tensor) -> None:
+        """It is filled before anyone can find it, so a death midway leaves nothing half written."""
+        with self._created(contents.nbytes) as (descriptor, block):
+            block.copy_(contents)
+            Fence(self._device).wait()
+            self._keeper.give(f"{self.place} {contents.nbytes} {name}", descriptor)
+
+    def lend(self, name: str, nbytes: int) -> Tensor:
+        """A block for this worker to write, which others can find while it lives."""
+        with self._created(nbytes) as (descriptor, block):
+            self._keeper.lend(f"{self.place} {nbytes} {name}", descriptor)
+            return block
+
+    @contextmanager
+    def _created(self, nbytes: int) -> Iterator[tuple[int, Tensor]]:
+        if self._gpu is None:
+            descriptor = os.memfd_create("kvrelay")  # not limited by the size of /dev/shm
+            os.ftruncate(descriptor, nbytes)
+        else:
+            descriptor = cuda.create(nbytes, self._gpu)
+        try:
+            yield descriptor, self._map(descriptor, nbytes, writable=True)
+        finally:
+            os.close(descriptor)
+
+    def _map(self, descriptor: int, nbytes: int, *, writable: bool) -> Tensor:
+        if self._gpu is None:
+            return torch.frombuffer(mmap.mmap(descriptor, nbytes), dtype=torch.uint8)
+        torch.cuda.current_stream().query()  # gives this thread the device's context
+        mapping = cuda.Mapping(descriptor, nbytes, self._gpu, writable=writable)
+        return torch.as_tensor(mapping, device=self._device)
+
+
+class SharedWeights:
+    """Swaps each tensor that a worker loads for the copy that all workers on the device read."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self.nbytes = 0  # of the tensors that were swapped
+        self._blocks = blocks
+        self._numbers = itertools.count()
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        name = f"weight {next(self._numbers)}"
+        if tensor.nbytes < MIN_SHARED_BYTES or not tensor.is_contiguous():
+            return tensor
+        own = tensor.flatten().view(torch.uint8)
+        if (shared := self._blocks.find(name, own.nbytes)) is None:
+            self._blocks.give(name, own)
+            shared = self._blocks.find(name, own.nbytes)
+        # They differ if the files have changed since the first worker read them.
+        if shared is None or not torch.equal(shared, own):
+            return tensor
+        self.nbytes += own.nbytes
+        return shared.view(tensor.dtype).view(tensor.shape)
+
+
+def _uuid(gpu: int) -> str:
+    return str(torch.cuda.get_device_properties(gpu).uuid)

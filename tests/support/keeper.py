@@ -1,0 +1,20 @@
+import asyncio
+import threading
+from contextlib import contextmanager
+
+from kvrelay.sharing.keeper import Keeper
+
+
+@contextmanager
+def running_keeper():
+    """Yields the address of a keeper on a thread of its own, as its clients block."""
+    keeper, loop = Keeper(), asyncio.new_event_loop()
+    loop.call_soon(keeper.start)
+    thread = threading.Thread(target=loop.run_forever)
+    thread.start()
+    try:
+        yield keeper.address
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
