@@ -8,6 +8,7 @@ from typing import Literal, Protocol
 from torch import Tensor
 
 from kvrelay_kernels.batch import RaggedBatch, SamplingBatch
+from kvrelay_kernels.matrix import Matrix
 
 Backend = Literal["triton", "torch"]
 
@@ -46,6 +47,17 @@ class Kernels(Protocol):
 
     def silu_and_multiply(self, gate_up: Tensor) -> Tensor:
         """SiLU of each row's first half, times its second half."""
+
+    def quantized_matmul(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """`x` times the transpose of a stack of one. Raises ValueError for a wrong layout."""
+
+    def mix_experts(
+        self, x: Tensor, logits: Tensor, gate_up: Matrix, down: Matrix, top_k: int, normalize: bool
+    ) -> Tensor:
+        """Sends each row through the MLPs of the `top_k` experts with its highest `logits`.
+
+        Their outputs are weighted by a softmax: over those chosen if `normalize`, else over all.
+        """
 
     def gather_pages(self, pool: Tensor, pages: Tensor) -> Tensor:
         """Copies pages out as `[pages, layers, 2, page_size, kv_heads, head_dim]`."""

@@ -38,7 +38,7 @@ def edit_tensors(folder, edit):
         ({"architectures": ["GPT2LMHeadModel"]}, "architecture 'GPT2LMHeadModel'"),
         ({"model_type": "gpt2"}, "model_type 'gpt2'"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "rope type 'yarn'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization 'awq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization 'hqq'"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"num_hidden_layers": "many"}, "config.json is not valid"),
     ],

@@ -26,6 +26,15 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 64,
 }
 LINEAR_ROPE = {"rope_type": "linear", "rope_theta": 1000.0, "factor": 4.0}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+    "rms_norm_eps": 0.01,
+    "attention_bias": True,
+}
+QWEN3_MOE = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 80}
 FAMILIES = {
     "llama": ("Llama", {"tie_word_embeddings": False}),
     "llama3": ("Llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
@@ -36,6 +45,10 @@ FAMILIES = {
     "mistral": ("Mistral", {"sliding_window": 24}),
     "qwen2": ("Qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
     "qwen3": ("Qwen3", {"head_dim": 64, "num_key_value_heads": 3}),
+    "granite": ("Granite", GRANITE | {"mlp_bias": True}),
+    "mixtral": ("Mixtral", {"num_local_experts": 4, "sliding_window": 24}),
+    "qwen3-moe": ("Qwen3Moe", QWEN3_MOE | {"mlp_only_layers": [0], "norm_topk_prob": False}),
+    "granite-moe": ("GraniteMoe", GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3}),
 }
 
 

@@ -1,6 +1,8 @@
 """The Triton back end. `kvrelay_kernels.Kernels` documents each op."""
 
 from kvrelay_kernels.triton_ops.attention import paged_attention
+from kvrelay_kernels.triton_ops.experts import mix_experts
+from kvrelay_kernels.triton_ops.gemm import quantized_matmul
 from kvrelay_kernels.triton_ops.layers import add_rms_norm, rope_and_store, silu_and_multiply
 from kvrelay_kernels.triton_ops.masks import apply_masks
 from kvrelay_kernels.triton_ops.pages import gather_pages, scatter_pages
@@ -10,7 +12,9 @@ __all__ = [
     "add_rms_norm",
     "apply_masks",
     "gather_pages",
+    "mix_experts",
     "paged_attention",
+    "quantized_matmul",
     "rope_and_store",
     "sample",
     "scatter_pages",

@@ -1,60 +1,33 @@
-"""The decoder of Llama, Mistral, Qwen2 and Qwen3, over a ragged batch and a paged KV pool."""
+"""The decoder of every family, over a ragged batch and a paged KV pool."""
 
+import logging
 from functools import cached_property, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kvrelay.models.config import ModelConfig
-from kvrelay.models.matmul import multiply, pack
+from kvrelay.errors import StartupError
+from kvrelay.models.config import ModelConfig, Multipliers
+from kvrelay.models.experts import Experts
+from kvrelay.models.formats import Projection
+from kvrelay.models.linear import Linear as Linear
+from kvrelay.models.linear import QuantizedLinear, count_bytes, load_linear
+from kvrelay.models.loader import Loader
+from kvrelay.models.matmul import Packed, multiply, pack
 from kvrelay.models.rope import cos_sin_table
 from kvrelay.models.shard import WHOLE, Shard
 from kvrelay.models.storage import PLAIN, Storage
 from kvrelay.models.weights import Weights, load_part
-from kvrelay_kernels import Kernels
+from kvrelay_kernels import Kernels, twins
 from kvrelay_kernels.batch import RaggedBatch
+from kvrelay_kernels.matrix import STEP_INPUTS, Matrix
+
+logger = logging.getLogger(__name__)
 
 # Rows of a step, and the values that stand in for their tokens' embeddings.
 Embeddings = tuple[Tensor, Tensor]
-
-
-class Linear:
-    """Projections of one input, given as {name: output width}, fused into one matrix.
-
-    A rank has either some `rows` of each projection, or some `columns` of the input.
-    """
-
-    def __init__(
-        self,
-        weights: Weights,
-        inputs: int,
-        outputs: dict[str, int],
-        bias: bool,
-        *,
-        rows: list[slice] | None = None,
-        columns: slice | None = None,
-        storage: Storage = PLAIN,
-    ) -> None:
-        def load(kind: str, *shape: int) -> Tensor:
-            tensors = []
-            for index, (name, n) in enumerate(outputs.items()):
-                part = (rows[index] if rows else slice(None), columns or slice(None))
-                tensors.append(
-                    load_part(weights, f"{name}.{kind}", n, *shape, part=part[: 1 + len(shape)])
-                )
-            return torch.cat(tensors)
-
-        self._packed = pack(storage.keep(load("weight", inputs)))
-        # The ranks' outputs are summed, so only one of them adds the bias.
-        self.bias = storage.keep(load("bias")) if bias and not (columns and columns.start) else None
-
-    @property
-    def weight(self) -> Tensor:
-        return self._packed.to_dense()
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return multiply(x, self._packed, self.bias)
+HEAD = "lm_head.weight"
 
 
 class Layer:
@@ -65,18 +38,27 @@ class Layer:
         index: int,
         shard: Shard = WHOLE,
         storage: Storage = PLAIN,
+        kernels: Kernels = twins,
     ) -> None:
         prefix = f"{config.prefix}.layers.{index}"
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
-        hidden, wide, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
+        hidden, head_dim = config.hidden_size, config.head_dim
         q_width, kv_width = config.num_heads * head_dim, config.num_kv_heads * head_dim
         qkv = {"q": q_width, "k": kv_width, "v": kv_width}
         kv_part, q_part = (
             slice(heads.start * head_dim, heads.stop * head_dim)
             for heads in (shard.kv_heads(config), shard.heads(config))
         )
-        wide_part = shard.part(wide)
-        linear, keep = partial(Linear, weights, storage=storage), storage.keep
+        loader, keep = Loader(config, weights, storage), storage.keep
+        linear = partial(load_linear, loader, kernels)
+        mixture = config.mixture if config.mixture and index in config.mixture.layers else None
+        wide = mixture.width if mixture else config.intermediate_size
+        wide_part = shard.part(wide, STEP_INPUTS if loader.scheme else 1)
+        if loader.scheme and wide <= STEP_INPUTS * (shard.size - 1):
+            raise StartupError(
+                f"--tensor-parallel-size {shard.size} is too many for quantized MLPs of width "
+                f"{wide}, which are cut only at multiples of {STEP_INPUTS}"
+            )
 
         self.window = config.windows[index]
         self.attention_norm = keep(weights.load(f"{prefix}.input_layernorm.weight", hidden))
@@ -94,6 +76,10 @@ class Layer:
             q_width, {f"{attention}.o_proj": hidden}, config.output_bias, columns=q_part
         )
         self.mlp_norm = keep(weights.load(f"{prefix}.post_attention_layernorm.weight", hidden))
+        self.experts = None
+        if mixture:
+            self.experts = Experts(loader, prefix, mixture, hidden, wide_part, kernels)
+            return
         self.gate_up = linear(
             hidden,
             {f"{mlp}.gate_proj": wide, f"{mlp}.up_proj": wide},
@@ -101,6 +87,12 @@ class Layer:
             rows=[wide_part, wide_part],
         )
         self.down = linear(wide, {f"{mlp}.down_proj": hidden}, config.mlp_bias, columns=wide_part)
+
+    @property
+    def matrices(self) -> list[Matrix]:
+        """Those that the project's own GEMM multiplies by."""
+        dense = [each.matrix for each in vars(self).values() if isinstance(each, QuantizedLinear)]
+        return dense + ([self.experts.gate_up, self.experts.down] if self.experts else [])
 
 
 class Decoder:
@@ -122,20 +114,38 @@ class Decoder:
         )
         self.embedding = keep(embedding)
         self.layers = [
-            Layer(config, weights, index, shard, storage) for index in range(config.num_layers)
+            Layer(config, weights, index, shard, storage, kernels)
+            for index in range(config.num_layers)
         ]
         self.final_norm = keep(weights.load(f"{config.prefix}.norm.weight", config.hidden_size))
         self.head = self.embedding
-        if "lm_head.weight" in weights or not config.tied_embeddings:
-            head = load_part(weights, "lm_head.weight", *vocabulary, part=words)
+        loader = Loader(config, weights, storage)
+        if loader.has(HEAD) or not config.tied_embeddings:
+            rows = slice(0, len(embedding))
+            head = loader.plain(Projection(HEAD, vocabulary, rows, slice(0, config.hidden_size)))
             if not torch.equal(head, self.embedding):  # tied checkpoints may store both
                 self.head = keep(head)
         table = cos_sin_table(config.rope, config.head_dim, config.context_length)
         self.cos_sin = table.to(self.embedding.device)
         self.layers_run = 0  # read by another thread, to tell a long step from a hung one
 
+        # The residual stream is kept divided by its multiplier, so that blocks need not apply it.
+        # Only norms read the stream, and they give the same values if their epsilon follows.
+        scale = config.multipliers or Multipliers()
+        self._eps = config.norm_eps / scale.residual**2
+        self._embedding_scale = scale.embedding / scale.residual
+        self._query_scale, self._logit_scale = scale.queries, scale.logits
+        if storage.packed_scales and not shard.rank:
+            _report_packing([matrix for layer in self.layers for matrix in layer.matrices])
+
+    @property
+    def weight_bytes(self) -> int:
+        """That this rank holds."""
+        own = self.embedding, self.final_norm, self.head is not self.embedding and self.head
+        return count_bytes(*own, *(each for layer in self.layers for each in vars(layer).values()))
+
     @cached_property
-    def _packed_head(self) -> Tensor:
+    def _packed_head(self) -> Packed:
         """Made on first use, since prefill has none for it and on CPU it is a copy."""
         return pack(self.head)
 
@@ -151,7 +161,7 @@ class Decoder:
 
         With `kv_only` it stops once the last layer's KV is stored, and returns no rows.
         """
-        ops, eps, all_reduce = self.kernels, self.config.norm_eps, self.shard.all_reduce
+        ops, eps, all_reduce = self.kernels, self._eps, self.shard.all_reduce
         x, residual = all_reduce(self._embed(batch.tokens, embeddings)), None
         for layer, kv in zip(self.layers, pool, strict=True):
             self.layers_run += 1
@@ -160,16 +170,33 @@ class Decoder:
             queries = ops.rope_and_store(qkv, kv, batch, self.cos_sin, layer.qk_norm, eps)
             if kv_only and layer is self.layers[-1]:
                 return x[:0]
+            if self._query_scale != 1:
+                queries *= self._query_scale
             x = layer.output(ops.paged_attention(queries, kv, batch, layer.window).flatten(1))
             x, residual = ops.add_rms_norm(all_reduce(x), residual, layer.mlp_norm, eps)
-            x = all_reduce(layer.down(ops.silu_and_multiply(layer.gate_up(x))))
+            if layer.experts:
+                x = all_reduce(layer.experts(x))
+            else:
+                x = all_reduce(layer.down(ops.silu_and_multiply(layer.gate_up(x))))
         return ops.add_rms_norm(x, residual, self.final_norm, eps)[0]
 
     def _embed(self, tokens: Tensor, embeddings: Embeddings | None) -> Tensor:
         if self.shard.rank:
             return self.embedding.new_zeros(len(tokens), self.config.hidden_size)
         x = F.embedding(tokens, self.embedding)
-        return x.index_copy_(0, *embeddings) if embeddings else x
+        x = x.index_copy_(0, *embeddings) if embeddings else x
+        return x if self._embedding_scale == 1 else x.mul_(self._embedding_scale)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return multiply(hidden, self._packed_head).float()
+        logits = multiply(hidden, self._packed_head).float()
+        return logits if self._logit_scale == 1 else logits.mul_(self._logit_scale)
+
+
+def _report_packing(matrices: list[Matrix]) -> None:
+    layouts = [matrix.scale_layout for matrix in matrices if matrix.format == "mxfp4"]
+    if layouts:
+        logger.info(
+            "packed the scales of %d of %d matrices", layouts.count("offsets"), len(layouts)
+        )
+    else:
+        logger.warning("--packed-scales has no effect, since no weights are mxfp4")

@@ -32,6 +32,7 @@ def fetch_model(model: str, *, with_weights: bool) -> Path:
             "check the name, and set HF_TOKEN if it is private"
         ) from error
     except Exception as error:  # the hub client passes its HTTP library's own errors on
+        cause = str(error).partition("\n")[0]
         raise StartupError(
-            f"could not download {model}; check the name and the network: {error}"
+            f"could not download {model}; check the name and the network: {cause}"
         ) from error

@@ -38,7 +38,7 @@ class Checkpoint:
     """`model.safetensors`, or the shards that its index lists."""
 
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
-        self._device, self._dtype = device, dtype
+        self.device, self.dtype = device, dtype
         self._digest = sha256()
         index = folder / "model.safetensors.index.json"
         files = ["model.safetensors"]
@@ -64,21 +64,45 @@ class Checkpoint:
         return name in self._file_of
 
     def load(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        tensor = self._tensor(name)
+        if tensor.shape != shape or not self.is_plain(name):
+            raise _unexpected(name, tensor, f"unquantized {list(shape)}")
+        self._sample(tensor)
+        return tensor[part].to(self.device, self.dtype)  # mapped, so only the part is read
+
+    def is_plain(self, name: str) -> bool:
+        dtype = self._tensor(name).dtype if name in self else None
+        return dtype is not None and dtype.is_floating_point and dtype.itemsize >= 2
+
+    def stored(self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]) -> Tensor:
+        """The tensor as the file has it, mapped and not read. Dimensions of 1 may be left out."""
+        tensor = self._tensor(name)
+        if tensor.dtype not in dtypes or tensor.squeeze().shape != tuple(n for n in shape if n > 1):
+            raise _unexpected(name, tensor, f"{dtypes[0]} {list(shape)}")
+        self._sample(tensor)
+        return tensor.view(shape)
+
+    def _tensor(self, name: str) -> Tensor:
         if name not in self:
             raise StartupError(f"the checkpoint has no tensor {name}")
         tensor: Tensor = self._file_of[name].get_tensor(name)
-        if tensor.shape != shape or not tensor.is_floating_point() or tensor.element_size() < 2:
-            raise StartupError(
-                f"tensor {name} is {tensor.dtype} {list(tensor.shape)}, "
-                f"but config.json calls for unquantized {list(shape)}"
-            )
-        # A sample of every tensor tells fine-tunes apart without hashing gigabytes.
+        return tensor
+
+    def _sample(self, tensor: Tensor) -> None:
+        """A sample of every tensor tells fine-tunes apart without hashing gigabytes."""
         sample = tensor.flatten()[:: tensor.numel() // _SAMPLES_PER_TENSOR | 1]
-        self._digest.update(sample.float().numpy().tobytes())
-        return tensor[part].to(self._device, self._dtype)  # mapped, so only the part is read
+        sample = sample.float() if sample.is_floating_point() else sample
+        self._digest.update(sample.numpy().tobytes())
 
     def identity(self) -> str:
         return self._digest.hexdigest()
+
+
+def _unexpected(name: str, tensor: Tensor, expected: str) -> StartupError:
+    return StartupError(
+        f"tensor {name} is {tensor.dtype} {list(tensor.shape)}, "
+        f"but config.json calls for {expected}"
+    )
 
 
 class RandomWeights:

@@ -1,0 +1,312 @@
+"""One GEMM for dense layers and experts, which dequantizes its weights in registers.
+
+It computes the transposed product, so the weights are the tensor cores' left operand: the only one
+that Hopper takes from registers, and the one whose 64 rows a small batch could not fill.
+No sum uses an atomic, so equal inputs give equal bits.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from kvrelay_kernels.matrix import BLOCK_WORDS, INT4_MIDDLE, STEP_INPUTS, Matrix
+
+WORDS, STEP, MIDDLE = map(tl.constexpr, (BLOCK_WORDS, STEP_INPUTS, INT4_MIDDLE))
+BOTH_HALVES = tl.constexpr(0x10001)
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int
+    warps: int
+    stages: int
+    programs: int  # the inputs are split until there are about this many
+
+
+# Few rows wait for memory, so they want many programs, each with many loads in flight. Many rows
+# wait for arithmetic, and want each weight dequantized seldom.
+TILES = (
+    Tile(16, 128, 4, 5, 528),
+    Tile(64, 128, 4, 4, 264),
+    Tile(128, 128, 8, 3, 132),
+    Tile(256, 128, 8, 3, 132),
+)
+MIN_STEPS_IN_SPLIT = 4
+
+
+class Routes(NamedTuple):
+    """Who goes to each expert. Pair `choice * tokens + token` is one of a token's choices."""
+
+    pairs: Tensor  # int32 [experts, tokens]: each expert's, in order
+    counts: Tensor  # int32 [experts]
+    shares: Tensor  # float32 [top_k, tokens]: each pair's part in its token's output
+
+
+@triton.jit
+def _expert_tile(
+    counts: tl.tensor, EXPERTS: tl.constexpr, EXPERTS_BLOCK: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's expert, first place in its pairs, and their count: 0 past the last tile."""
+    index = tl.arange(0, EXPERTS_BLOCK)
+    count = tl.load(counts + index, mask=index < EXPERTS, other=0)
+    tiles = tl.cdiv(count, ROWS)
+    is_earlier = tl.cumsum(tiles, 0) <= tl.program_id(0)
+    expert = tl.sum(is_earlier.to(tl.int32))
+    first = (tl.program_id(0) - tl.sum(tl.where(is_earlier, tiles, 0))) * ROWS
+    return expert, first, tl.sum(tl.where(index == expert, count, 0))
+
+
+@triton.jit
+def _move(
+    words: tl.tensor, SOURCE: tl.constexpr, TARGET: tl.constexpr, BITS: tl.constexpr
+) -> tl.tensor:
+    """`BITS` bits of each half of a word, moved from one place to another, and zeros around."""
+    moved = words << TARGET - SOURCE if TARGET >= SOURCE else words >> SOURCE - TARGET
+    return moved & ((1 << BITS) - 1 << TARGET) * BOTH_HALVES
+
+
+@triton.jit
+def _as_halves(
+    words: tl.tensor, FIELD: tl.constexpr, FORMAT: tl.constexpr, HALF: tl.constexpr
+) -> tl.tensor:
+    """A field's codes as 16-bit floats, made two at a time from bits, since conversions are slow.
+
+    An int4 code becomes the low end of a mantissa. A float keeps its own exponent's bias.
+    """
+    MANTISSA: tl.constexpr = HALF.fp_mantissa_width
+    lead: tl.constexpr = HALF.exponent_bias + MANTISSA << MANTISSA if FORMAT == "int4" else 0
+    if FORMAT == "int4":
+        both = _move(words, 4 * FIELD, 0, 4)
+    elif FORMAT == "fp8":
+        both = _move(words, 8 * FIELD + 7, 15, 1) | _move(words, 8 * FIELD, MANTISSA - 3, 7)
+    else:
+        both = _move(words, 4 * FIELD + 3, 15, 1) | _move(words, 4 * FIELD, MANTISSA - 1, 3)
+    halves = tl.interleave(both.to(tl.uint16), (both >> 16).to(tl.uint16))
+    return (halves | lead).to(HALF, bitcast=True)
+
+
+@triton.jit
+def _dequantize(
+    words: tl.tensor, scale: tl.tensor, zero: tl.tensor, FIELD: tl.constexpr, FORMAT: tl.constexpr
+) -> tl.tensor:
+    """In the dtype of `scale`, whose product is the only step that rounds."""
+    HALF: tl.constexpr = tl.bfloat16 if scale.dtype == tl.bfloat16 else tl.float16
+    codes = _as_halves(words.to(tl.uint32, bitcast=True), FIELD, FORMAT, HALF)
+    if FORMAT == "int4":
+        codes -= zero.to(HALF) + (1 << HALF.fp_mantissa_width)
+    else:
+        codes *= 2.0 ** (HALF.exponent_bias - (7 if FORMAT == "fp8" else 1))
+    return codes.to(scale.dtype) * scale
+
+
+@triton.jit
+def _load_group(
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    group: tl.tensor,
+    outputs: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    HAS_OFFSETS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Scales and zero points as they are stored, since to convert them is to wait for them."""
+    if HAS_OFFSETS:
+        scale = tl.load(scales + group * (OUTPUTS // 2) + outputs // 2)
+    else:
+        scale = tl.load(scales + group * OUTPUTS + outputs)
+    if zeros is None:
+        zero = tl.full(outputs.shape, MIDDLE, tl.uint8)
+    else:
+        zero = tl.load(zeros + group * OUTPUTS + outputs)
+    return scale, zero
+
+
+@triton.jit
+def _float_scale(
+    scale: tl.tensor, base: tl.tensor, outputs: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    if base is not None:
+        scale = base + (scale.to(tl.int32) >> outputs % 2 * 4 & 15)
+    if FORMAT == "mxfp4":
+        # An exponent of 0 stands for 2**-127, which float32 holds as a subnormal.
+        scale = tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
+        if tl.bfloat16 == DTYPE:  # float16 has too few exponents
+            scale = scale.to(DTYPE)
+    return scale
+
+
+@triton.jit(do_not_specialize=["num_tokens", "num_rows", "num_x_rows"])
+def _gemm(
+    x: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    bases: tl.tensor,
+    pairs: tl.tensor,
+    counts: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    num_tokens: tl.tensor,
+    num_rows: tl.tensor,
+    num_x_rows: tl.tensor,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    EXPERTS_BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS_BLOCK: tl.constexpr,
+) -> None:
+    """Writes a tile of `out` or, when the inputs are split, of this split's `partials`."""
+    if pairs is None:
+        expert = 0
+        rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+        is_real = rows < num_rows
+    else:
+        expert, first, count = _expert_tile(counts, EXPERTS, EXPERTS_BLOCK, ROWS)
+        if count == 0:
+            return
+        expert = expert.to(tl.int64)
+        places = first + tl.arange(0, ROWS)
+        is_real = places < count
+        rows = tl.load(pairs + expert * num_tokens + places, mask=is_real, other=0)
+    x_rows = x + (rows % num_x_rows).to(tl.int64)[None, :] * INPUTS
+    stored = tl.program_id(1) * OUTPUTS_BLOCK + tl.arange(0, OUTPUTS_BLOCK)
+    # Outputs past the end wrap around, so that loads need no mask.
+    outputs = stored if OUTPUTS % OUTPUTS_BLOCK == 0 else stored % OUTPUTS
+
+    split, num_splits = tl.program_id(2), tl.num_programs(2)
+    STEPS: tl.constexpr = (INPUTS + STEP - 1) // STEP
+    begin, end = split * STEPS // num_splits, (split + 1) * STEPS // num_splits
+    total = tl.zeros([OUTPUTS_BLOCK, ROWS], tl.float32)
+    if FORMAT == "plain":
+        for step in range(begin, end):
+            inputs = step * STEP + tl.arange(0, STEP)
+            in_range = inputs < INPUTS
+            sources = values + (expert * OUTPUTS + outputs)[:, None] * INPUTS + inputs[None, :]
+            weights = tl.load(sources, mask=in_range[None, :], other=0.0)
+            mask = in_range[:, None] & is_real[None, :]
+            activations = tl.load(x_rows + inputs[:, None], mask=mask, other=0.0)
+            total = tl.dot(weights, activations, total, input_precision="ieee")
+    else:
+        FIELDS: tl.constexpr = 2 if FORMAT == "fp8" else 4
+        BLOCKS: tl.constexpr = STEP // (FIELDS * WORDS)  # in a step
+        GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+        RUN: tl.constexpr = min(GROUP & -GROUP, STEP)  # inputs that are sure to share a group
+        first_words = (expert * STEPS * BLOCKS * OUTPUTS + outputs) * (WORDS // 2)
+        first_block = values + first_words[:, None] + tl.arange(0, WORDS // 2)[None, :]
+        base = None if bases is None else tl.load(bases + expert).to(tl.int32)
+        next_scale, next_zero = _load_group(
+            scales,
+            zeros,
+            expert * GROUPS + begin * STEP // GROUP,
+            outputs,
+            OUTPUTS,
+            bases is not None,
+        )
+        for step in range(begin, end):
+            for part in tl.static_range(STEP // WORDS):
+                start = step * STEP + part * WORDS
+                if part * WORDS % RUN == 0:
+                    scale = _float_scale(next_scale, base, outputs, FORMAT, x.dtype.element_ty)[
+                        :, None
+                    ]
+                    zero = next_zero[:, None]
+                    # The compiler pipelines only wide loads, so these are asked for a run ahead.
+                    group = expert * GROUPS + tl.minimum((start + RUN) // GROUP, GROUPS - 1)
+                    next_scale, next_zero = _load_group(
+                        scales, zeros, group, outputs, OUTPUTS, bases is not None
+                    )
+                if part % FIELDS == 0:
+                    block = step * BLOCKS + part // FIELDS
+                    words = tl.load(first_block + block * (OUTPUTS * WORDS // 2))
+                weights = _dequantize(words, scale, zero, part % FIELDS, FORMAT)
+                inputs = start + tl.arange(0, WORDS)[:, None]
+                mask = (inputs < INPUTS) & is_real[None, :]
+                activations = tl.load(x_rows + inputs, mask=mask, other=0.0)
+                total = tl.dot(
+                    weights.to(x.dtype.element_ty), activations, total, input_precision="ieee"
+                )
+
+    if shares is not None:
+        total *= tl.load(shares + rows, mask=is_real, other=0.0)[None, :]
+    targets = (split * num_rows + rows).to(tl.int64)[None, :] * OUTPUTS + stored[:, None]
+    mask = is_real[None, :] & (stored < OUTPUTS)[:, None]
+    if num_splits == 1:
+        tl.store(out + targets, total, mask=mask)
+    else:
+        tl.store(partials + targets, total, mask=mask)
+
+
+@triton.jit(do_not_specialize=["num_parts", "size"])
+def _sum_parts(
+    parts: tl.tensor, out: tl.tensor, num_parts: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    sources = parts + index
+    total = tl.zeros([BLOCK], tl.float32)
+    for _ in tl.range(num_parts, loop_unroll_factor=4):
+        total += tl.load(sources, mask=index < size, other=0.0).to(tl.float32)
+        sources += size
+    tl.store(out + index, total, mask=index < size)
+
+
+def gemm(x: Tensor, matrix: Matrix, routes: Routes | None = None, *, mix: bool = False) -> Tensor:
+    """With `routes`, gives a row for each pair, from `x`'s row for that pair or for its token.
+
+    `mix` then sums each token's pairs by their shares. Launches depend on shapes alone.
+    """
+    matrix.check(x)
+    experts, outputs, inputs = matrix.shape
+    tokens, rows = (routes.pairs.shape[1], routes.shares.numel()) if routes else (len(x), len(x))
+    # Float32 has no tensor cores to feed.
+    tiles = TILES[:1] if x.dtype == torch.float32 else TILES
+    tile = next((each for each in tiles if rows <= each.rows * experts), tiles[-1])
+    # Each expert that is chosen may end on a tile that it does not fill.
+    num_tiles = min(rows, (rows + experts * (tile.rows - 1)) // tile.rows)
+    num_blocks = triton.cdiv(outputs, tile.outputs)
+    most_splits = inputs // (STEP_INPUTS * MIN_STEPS_IN_SPLIT)
+    splits = max(1, min(most_splits, tile.programs // max(1, num_tiles * num_blocks)))
+
+    out = x.new_empty(rows, outputs)
+    partials = x.new_empty((splits, rows, outputs) if splits > 1 else 1, dtype=torch.float32)
+    _gemm[num_tiles, num_blocks, splits](
+        x,
+        matrix.values if matrix.format == "plain" else matrix.values.view(torch.int32),
+        matrix.scales,
+        matrix.zeros,
+        matrix.bases,
+        routes and routes.pairs,
+        routes and routes.counts,
+        routes.shares if routes and mix else None,
+        out,
+        partials,
+        tokens,
+        rows,
+        len(x),
+        FORMAT=matrix.format,
+        GROUP=matrix.group_size,
+        EXPERTS=experts,
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        EXPERTS_BLOCK=triton.next_power_of_2(experts),
+        ROWS=tile.rows,
+        OUTPUTS_BLOCK=tile.outputs,
+        num_stages=tile.stages,
+        num_warps=tile.warps,
+    )
+    if splits == 1 and not mix:
+        return out
+    parts, block = partials if splits > 1 else out, 512
+    total = x.new_empty(tokens, outputs) if mix else out
+    size = total.numel()
+    _sum_parts[(triton.cdiv(size, block),)](parts, total, parts.numel() // size, size, block)
+    return total
+
+
+def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
+    return gemm(x, matrix)

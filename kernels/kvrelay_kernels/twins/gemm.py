@@ -1,0 +1,69 @@
+"""Products with a `Matrix`. Weights stay packed, and are expanded a slab at a time."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from kvrelay_kernels.matrix import CODE_BITS, INT4_MIDDLE, Matrix, expand_scales, top_aligned_codes
+from kvrelay_kernels.twins.layers import silu_and_multiply
+
+SLAB_WEIGHTS = 2**18  # few enough to stay in a core's cache
+
+
+def dequantize(matrix: Matrix, expert: int = 0, outputs: slice = slice(None)) -> Tensor:
+    """Some outputs of one quantized expert, as float32 `[inputs, outputs]`."""
+    codes = top_aligned_codes(matrix.values[expert, :, outputs], CODE_BITS[matrix.format])
+    scales = expand_scales(matrix, expert, outputs)
+    # Shifts are signed, so the sign stays on top as the rest becomes a float16 of the wrong bias.
+    if matrix.format == "fp8":
+        weights = codes.bitwise_right_shift_(1).bitwise_and_(-0x4080).view(torch.float16).float()
+        scales = scales * 2.0**8
+    elif matrix.format == "mxfp4":
+        weights = codes.bitwise_right_shift_(3).bitwise_and_(-0x7200).view(torch.float16).float()
+        scales = torch.exp2(scales - (127.0 - 14))
+    else:
+        weights = codes.bitwise_right_shift_(12).bitwise_and_(15).float()
+
+    inputs, groups = matrix.shape[2], len(scales)
+    if spare := groups * matrix.group_size - len(weights):
+        weights = weights[:spare] if spare < 0 else F.pad(weights, (0, 0, 0, spare))
+    grouped = weights.view(groups, matrix.group_size, -1)
+    if matrix.format == "int4":
+        zeros = matrix.zeros
+        grouped -= INT4_MIDDLE if zeros is None else zeros[expert, :, None, outputs].float()
+    grouped *= scales[:, None].float()
+    return weights[:inputs]
+
+
+def _multiply(x: Tensor, matrix: Matrix, expert: int) -> Tensor:
+    if matrix.format == "plain":
+        return F.linear(x, matrix.values[expert])
+    _, outputs, inputs = matrix.shape
+    width = max(1, SLAB_WEIGHTS // inputs // 64) * 64 if x.is_cpu else outputs
+    slabs = (slice(start, start + width) for start in range(0, outputs, width))
+    return torch.cat([x @ dequantize(matrix, expert, slab).to(x.dtype) for slab in slabs], dim=1)
+
+
+def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
+    matrix.check(x)
+    return _multiply(x, matrix, 0)
+
+
+def mix_experts(
+    x: Tensor, logits: Tensor, gate_up: Matrix, down: Matrix, top_k: int, normalize: bool
+) -> Tensor:
+    gate_up.check(x)
+    down.check(x.new_empty(0, gate_up.shape[1] // 2))
+    best, choices = logits.float().topk(top_k)
+    shares = best.softmax(-1) if normalize else logits.float().softmax(-1).gather(1, choices)
+
+    chosen, pairs = choices.flatten().sort(stable=True)
+    experts, counts = (each.tolist() for each in chosen.unique_consecutive(return_counts=True))
+
+    def each_expert(rows: Tensor, matrix: Matrix) -> Tensor:
+        parts = zip(rows.split(counts), experts, strict=True)
+        return torch.cat([_multiply(part, matrix, expert) for part, expert in parts])
+
+    outputs = each_expert(silu_and_multiply(each_expert(x[pairs // top_k], gate_up)), down)
+    by_token = outputs[pairs.argsort()].unflatten(0, (-1, top_k))
+    return torch.sum(by_token * shares[:, :, None], dim=1).to(x.dtype)
