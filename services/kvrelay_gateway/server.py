@@ -30,7 +30,8 @@ LISTEN_BACKLOG = 4096
 async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> None:
     """Serves until SIGTERM, and then until the requests in hand end or run out of time."""
     directory = directory or EmbeddedDirectory(spec.credentials, listening_fd=spec.directory_fd)
-    intake = Intake(spec.name, spec.model, ModelTokenizer(Path(spec.folder)), spec.options)
+    tokenizer = ModelTokenizer(Path(spec.folder), takes_images=spec.model.image_token is not None)
+    intake = Intake(spec.name, spec.model, tokenizer, spec.options)
     end_loading()
     listener = socket.socket(fileno=spec.http_fd)
 

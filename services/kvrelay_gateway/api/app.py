@@ -16,12 +16,12 @@ from aiohttp.typedefs import Handler
 from kvrelay.metrics import metrics_response
 from kvrelay_gateway.api.intake import Caller, Intake, Order
 from kvrelay_gateway.api.responses import json_response, send_events, send_stream, send_whole
-from kvrelay_gateway.api.schema import MAX_BODY_BYTES
 from kvrelay_gateway.api.shapes import Shaper
 from kvrelay_gateway.cluster import Cluster
 from kvrelay_gateway.dashboard.feed import Dashboard
 from kvrelay_gateway.dashboard.page import PAGE_PATHS, page_routes
 from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.images.memory import ImageMemory
 from kvrelay_gateway.reply import Reply
 from kvrelay_gateway.sglang.info import InfoRoutes
 from kvrelay_gateway.sglang.reply import GenerateShaper
@@ -35,6 +35,7 @@ T = TypeVar("T")
 OPEN_PATHS = ("/health", "/ready", *PAGE_PATHS)
 BODY_TIMEOUT_SECONDS = 60
 LARGE_BODY_BYTES = 256 * 2**10
+IMAGE_THREADS = 4
 
 
 class Api:
@@ -49,9 +50,13 @@ class Api:
         # One thread each keeps requests in their order of arrival.
         self._small_bodies = ThreadPoolExecutor(1, thread_name_prefix="intake")
         self._large_bodies = ThreadPoolExecutor(1, thread_name_prefix="large-intake")
+        # A third, since an image takes a while to decode, and longer to download.
+        self._image_bodies = ThreadPoolExecutor(IMAGE_THREADS, thread_name_prefix="image-intake")
+        self._image_memory = ImageMemory()
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES + 1)
+        most_bytes = self._intake.max_body_bytes
+        app = web.Application(middlewares=[self._guard], client_max_size=most_bytes + 1)
         app.add_routes(
             [
                 web.post("/v1/chat/completions", self._chat),
@@ -106,8 +111,9 @@ class Api:
 
     async def _read(self, request: web.Request, work: Callable[..., T], *more: object) -> T:
         """Reads the body and runs `work` on it, off the event loop."""
-        too_large = ApiError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")
-        if (request.content_length or 0) > MAX_BODY_BYTES:
+        most_bytes = self._intake.max_body_bytes
+        too_large = ApiError(413, f"the body is larger than the limit of {most_bytes} bytes")
+        if (request.content_length or 0) > most_bytes:
             raise too_large
         try:
             async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
@@ -118,8 +124,12 @@ class Api:
             raise ApiError(408, f"the body took more than {BODY_TIMEOUT_SECONDS} s") from error
         except (web.RequestPayloadError, ConnectionError) as error:
             raise ApiError(400, f"the body could not be read: {error}") from error
+        run_on = asyncio.get_running_loop().run_in_executor
+        if self._intake.may_hold_images(raw):
+            with self._image_memory.holding(raw):
+                return await run_on(self._image_bodies, work, raw, *more)
         lane = self._large_bodies if len(raw) > LARGE_BODY_BYTES else self._small_bodies
-        return await asyncio.get_running_loop().run_in_executor(lane, work, raw, *more)
+        return await run_on(lane, work, raw, *more)
 
     async def _take(self, request: web.Request, take: Callable[[bytes, Caller], T]) -> T:
         caller = Caller(self._cluster.check_open(), self._authenticate(request))
@@ -128,16 +138,18 @@ class Api:
     @asynccontextmanager
     async def _running(self, request: web.Request, order: Order) -> AsyncIterator[Reply]:
         """Whatever could refuse the order has had its say, so a status can be sent."""
-        if order.grammar:
-            order.constrain(await self._grammars.check(order.grammar))
-        trails = self.dashboard.trails(self._authenticate(request))
-        with (
-            Reply(self._cluster, order.choices, order.choices_per_prompt) as reply,
-            trails.following([choice.job for choice in order.choices]),
-        ):
-            if order.may_be_refused:
-                await reply.wait_until_taken()
-            yield reply
+        jobs = [choice.job for choice in order.choices]
+        with self._image_memory.holding_tiles(jobs):
+            if order.grammar:
+                order.constrain(await self._grammars.check(order.grammar))
+            trails = self.dashboard.trails(self._authenticate(request))
+            with (
+                Reply(self._cluster, order.choices, order.choices_per_prompt) as reply,
+                trails.following(jobs),
+            ):
+                if order.may_be_refused:
+                    await reply.wait_until_taken()
+                yield reply
 
     async def _generate(
         self, request: web.Request, take: Callable[[bytes, Caller], Order]
