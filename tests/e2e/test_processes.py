@@ -17,6 +17,7 @@ from tests.support.server import (
     Server,
     cached_tokens,
     is_running,
+    read_metrics,
     streamed_tokens,
     tokens_of,
     wait_for,
@@ -31,6 +32,13 @@ def wait_until_whole(server, without_pid=None):
         return [each["state"] for each in workers if each["pid"] != without_pid] == ["ready"] * 2
 
     wait_for(is_whole, "both workers")
+
+
+def outbox_share(server):
+    """Of the KV that decode workers have received."""
+    metrics = [read_metrics(each["metrics_url"]) for each in server.workers("decode")]
+    received = sum(each["kvrelay_transfer_bytes_total", "received"] for each in metrics)
+    return sum(each["kvrelay_outbox_bytes_total"] for each in metrics) / received
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +102,7 @@ def test_a_request_survives_its_prefill_worker(server, llama, signum):
     wait_until_whole(server, without_pid=prefill.pid if signum == signal.SIGKILL else None)
     server.wait_until_idle()
     assert server.complete(prompt(300, signum), 1)["stats"]["transferred_tokens"] == 288
+    assert outbox_share(server) == 1
 
 
 def test_a_frozen_worker_is_replaced(server):
@@ -126,9 +135,11 @@ def test_ctrl_c_lets_a_stream_finish_and_leaves_no_process(server):
 
 
 def test_held_streams_fail_at_the_deadline_and_no_child_outlives_a_killed_launcher(llama):
-    with Server(llama.folder, "--resume-timeout-seconds", 0.5, "--decode", 2) as server:
+    flags = "--resume-timeout-seconds 0.5 --decode 2 --kv-transfer frames"
+    with Server(llama.folder, *flags.split()) as server:
         replies = server.complete_together([prompt(300, seed) for seed in range(4)], 200)
         assert len({reply["stats"]["decode_worker"] for reply in replies}) == 2
+        assert outbox_share(server) == 0
 
         children, stream = server.children(), server.stream(prompt(5), 2000)
         next(stream)

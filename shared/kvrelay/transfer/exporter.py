@@ -19,6 +19,10 @@ KEEP_ALIVES_PER_TIMEOUT = 4
 NO_PAGES = "it no longer has the pages"
 
 
+def frame_bytes(device_type: str) -> int:
+    return GPU_FRAME_BYTES if device_type == "cuda" else FRAME_BYTES
+
+
 def window_bytes(page_bytes: int, step_pages: int) -> int:
     """How much may be on its way to one peer: two steps' pages, so that sending keeps up.
 
@@ -58,8 +62,7 @@ class Exporter:
         self._runner, self._cache, self._link = runner, cache, link
         self._timeout = timeout
         self._on_end, self._read_spilled = on_end, read_spilled
-        frame_bytes = GPU_FRAME_BYTES if runner.device.type == "cuda" else FRAME_BYTES
-        self._frame_pages = max(1, frame_bytes // runner.page_bytes)
+        self._frame_pages = max(1, frame_bytes(runner.device.type) // runner.page_bytes)
         step_pages = runner.capacity.step_tokens // runner.page_size
         self._window_pages = window_bytes(runner.page_bytes, step_pages) // runner.page_bytes
         self._exports: dict[tuple[Peer, int], Export] = {}
