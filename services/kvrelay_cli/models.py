@@ -11,6 +11,7 @@ from kvrelay.models.config import ModelConfig, read_config, read_json
 from kvrelay.models.files import fetch_model
 from kvrelay.options import DecodeOptions, EngineOptions
 from kvrelay.protocol.messages import Role
+from kvrelay_cli.room import check_room
 
 logger = logging.getLogger(__name__)
 
@@ -55,12 +56,20 @@ def has_chat_template(folder: Path) -> bool:
 
 
 def prepare_worker(
-    role: Role, model: str, max_model_len: int | None, engine: EngineOptions, decode: DecodeOptions
+    role: Role,
+    model: str,
+    max_model_len: int | None,
+    engine: EngineOptions,
+    decode: DecodeOptions,
+    workers: int = 1,
 ) -> WorkerSpec:
-    """What a worker runs. The caller adds where, and with whom."""
+    """What each of `workers` on this host runs. The caller adds where, and with whom."""
     with_weights = engine.load_format != "dummy"
-    folder, config = prepare_model(model, max_model_len, with_weights=with_weights)
+    folder, config = prepare_model(model, max_model_len, with_weights=False)
+    check_room(config, engine, workers)
     draft = prepare_draft(decode, config, with_weights=with_weights)
+    if with_weights:
+        folder = str(fetch_model(model, with_weights=True))
     return WorkerSpec(
         role=role, folder=folder, model=config, options=engine, decode=decode, draft=draft
     )

@@ -42,7 +42,8 @@ def serve(
         bind(gateway.host, gateway.port) as http,
         socket.create_server((LOOPBACK, 0)) as registry,
     ):
-        worker = prepare_worker("decode", model, gateway.max_model_len, engine, decode)
+        workers = cluster.prefill + cluster.decode
+        worker = prepare_worker("decode", model, gateway.max_model_len, engine, decode, workers)
         worker = replace(worker, cluster=cluster, credentials=credentials)
         name = gateway.served_model_name or model
         directory = f"tcp://{LOOPBACK}:{registry.getsockname()[1]}"

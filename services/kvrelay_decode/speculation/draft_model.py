@@ -22,7 +22,7 @@ MIN_COST = 0.1  # however small the model, a step of it has overheads
 
 
 def relative_cost(draft: ModelConfig, target: ModelConfig) -> float:
-    return max(MIN_COST, draft.num_parameters / target.num_parameters)
+    return max(MIN_COST, draft.active_parameters / target.active_parameters)
 
 
 class _Shadow(Sequence):

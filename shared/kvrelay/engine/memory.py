@@ -40,8 +40,12 @@ def cpu_pool_tokens(token_bytes: int) -> int:
     return min(CPU_POOL_BYTES // token_bytes, CPU_POOL_MAX_TOKENS)
 
 
+def installed_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def host_pages(gib: float, page_bytes: int) -> int:
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GIB
+    installed = installed_bytes() / GIB
     if gib > installed:
         raise StartupError(f"--host-cache-gb {gib:g} is more than the host's {installed:.1f} GiB")
     if 0 < gib * GIB < page_bytes:
@@ -61,13 +65,13 @@ def draft_pool_tokens(target_pool_tokens: int) -> int:
 def draft_bytes(config: ModelConfig, element_bytes: int) -> int:
     """A draft model's weights and pool."""
     pool = DRAFT_POOL_MAX_TOKENS * config.kv_elements_per_token
-    return (config.num_parameters + pool) * element_bytes
+    return config.weight_bytes(element_bytes) + pool * element_bytes
 
 
 def step_bytes(config: ModelConfig, element_bytes: int, step_tokens: int, sequences: int) -> int:
     """A bound on one step's activations and logits."""
     qkv = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
-    width = 4 * config.hidden_size + 3 * qkv + 3 * config.intermediate_size
+    width = 4 * config.hidden_size + 3 * qkv + config.mlp_activations
     # Doubled, since the allocator keeps blocks of sizes that the next step cannot use.
     activations = 2 * step_tokens * width * element_bytes
     return activations + max_sampled_rows(sequences) * config.vocab_size * 4 * LOGITS_COPIES

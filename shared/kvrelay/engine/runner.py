@@ -114,11 +114,14 @@ class ModelRunner:
             return Span([0] * length, 0, [0] * -(-length // self.page_size))
 
         shortest_long = BatchLayout.shortest_long_query(self._group)
-        return [
+        steps = [
             [span(length)] * count
             for length in (1, shortest_long)
             for count in (1, max(1, most_tokens // length))
-        ] + [[span(most_tokens)]]
+        ]
+        # Products with quantized weights and experts choose their tiles by the number of rows.
+        steps += [[span(1)] * 2**power for power in range(5, most_tokens.bit_length())]
+        return [*steps, [span(most_tokens)]]
 
     def capture_graphs(self, capture: Capture) -> None:
         sequences, step_tokens = self.capacity.sequences, self.capacity.step_tokens

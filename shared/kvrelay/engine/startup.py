@@ -48,7 +48,11 @@ def _start_runner(spec: WorkerSpec, pool_tokens: int | None) -> ModelRunner:
     make_runner = partial(LeadRunner, followers) if followers else ModelRunner
     runner = make_runner(model.decoder, fingerprint, capacity, kv_only=kv_only, tower=model.tower)
     tokens, gib = capacity.pages * page_size, capacity.pages * runner.page_bytes / memory.GIB
-    logger.info("warming up, with a KV pool of %s tokens (%.2f GiB)", f"{tokens:,}", gib)
+    held = model.decoder.weight_bytes / memory.GIB
+    logger.info(
+        "warming up, with %.2f GiB of weights and a KV pool of %s tokens (%.2f GiB)",
+        *(held, f"{tokens:,}", gib),
+    )
     runner.warm_up()
     if device.type == "cuda" and backend == "triton" and options.cuda_graphs:
         logger.info("capturing CUDA graphs")
