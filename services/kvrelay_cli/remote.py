@@ -19,7 +19,7 @@ from kvrelay_cli.terminal import one_line
 
 CONNECT_SECONDS = 10
 KEEP_ALIVE_SECONDS = 2  # less than servers allow, so that none closes a connection as it is reused
-MAX_EVENT_BYTES = 2**24
+MAX_EVENT_BYTES = 2**23
 MAX_ERROR_BYTES = 2**16
 
 
@@ -114,7 +114,6 @@ class Remote:
                 sock_connect=CONNECT_SECONDS, sock_read=self._options.timeout_seconds
             ),
             headers=headers,
-            read_bufsize=MAX_EVENT_BYTES // 2,  # a line may be twice this
         )
         return self
 
@@ -139,20 +138,21 @@ class Remote:
         return listed[0]
 
     async def stream(self, path: str, body: dict[str, Any]) -> AsyncIterator[Chunk]:
-        is_whole = False
+        is_whole, unfinished = False, b""
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
         async with self._request(path, msgspec.json.encode(body)) as response:
             if not response.ok:
                 raise await self._refusal(response)
-            async for line in response.content:
-                if not line.startswith(b"data:") or (data := line[5:].strip()) in (b"", b"[DONE]"):
-                    continue
-                chunk = _CHUNKS.decode(data)
-                if chunk.error:
-                    raise RemoteError(f"the reply failed: {_message(data)}")
-                if chunk.choices and chunk.choices[0].finish_reason:
-                    is_whole = True
-                yield chunk
+            # Not line by line, which would cost aiohttp more than all the rest of a token does.
+            while received := await response.content.readany():
+                *lines, unfinished = (unfinished + received).split(b"\n")
+                if len(unfinished) > MAX_EVENT_BYTES:
+                    raise RemoteError(f"{self.url} sent an event of over {MAX_EVENT_BYTES} bytes")
+                for line in lines:
+                    if line and (chunk := _read_line(line)):
+                        if chunk.choices and chunk.choices[0].finish_reason:
+                            is_whole = True
+                        yield chunk
         if not is_whole:
             raise RemoteError(f"{self.url}{path} did not stream a reply to its end")
 
@@ -198,6 +198,15 @@ def base_url(url: str) -> str:
         if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and is_plain:
             return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/') or '/v1'}"
     raise StartupError(f"--url must be like {RemoteOptions().url}, with no password or query")
+
+
+def _read_line(line: bytes) -> Chunk | None:
+    if not line.startswith(b"data:") or (data := line[5:].strip()) in (b"", b"[DONE]"):
+        return None
+    chunk = _CHUNKS.decode(data)
+    if chunk.error:
+        raise RemoteError(f"the reply failed: {_message(data)}")
+    return chunk
 
 
 def _cause(error: aiohttp.ClientConnectionError) -> str:

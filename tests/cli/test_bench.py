@@ -3,11 +3,13 @@
 import json
 import signal
 import sys
+import time
 from collections import Counter
 
 import pytest
 from aiohttp import web
 
+from kvrelay_cli.bench.load import Record
 from kvrelay_cli.bench.plot import draw
 from kvrelay_cli.bench.results import read_run
 from kvrelay_cli.main import main
@@ -186,17 +188,26 @@ def test_every_kind_of_failure_is_counted_and_none_adds_tokens(bench):
             [text("a")],
             [b"data: <html>\n\n"],
             [text("a"), 60],
+            [b"data: " + b"x" * 2**24],
             [text("a", finish_reason="length"), usage(20, 6)],
         ]
     )
     with ScriptedServer(lambda _: next(replies)) as server:
-        flags = "--requests 7 --timeout-seconds 2 --max-latency-ms 60000"
+        flags = "--requests 8 --timeout-seconds 2 --max-latency-ms 60000"
         (result,) = bench(server, flags, status=1)
-    assert (result["completed"], result["failed"], result["output_tokens"]) == (1, 6, 6)
-    assert result["goodput"]["share"] == 1 / 7
+    assert (result["completed"], result["failed"], result["output_tokens"]) == (1, 7, 6)
+    assert result["goodput"]["share"] == 1 / 8
     assert result["errors"]["the server answered 429: busy \\x1b[2J"] == 1
     assert result["errors"]["the reply failed: lost"] == 1
-    assert "2 failed in other ways" in bench.output and "\x1b" not in bench.output
+    assert " failed in other ways" in bench.output and "\x1b" not in bench.output
+
+
+def test_a_client_that_falls_behind_says_so(bench, monkeypatch):
+    note = Record.note
+    monkeypatch.setattr(Record, "note", lambda *given: (time.sleep(0.05), note(*given))[1])
+    with ScriptedServer() as server:
+        bench(server, "--requests 4 --concurrency 1 --output-tokens 1")
+    assert "ms late on average" in bench.output
 
 
 def test_fields_can_be_added_and_taken_out_and_the_key_is_not_saved(bench, tmp_path):

@@ -1,4 +1,5 @@
 import re
+import shlex
 import subprocess
 import sys
 
@@ -6,8 +7,12 @@ import pytest
 
 from kvrelay.errors import StartupError
 from kvrelay.options import EngineOptions, GatewayOptions
+from kvrelay_cli.bench.options import Shape
+from kvrelay_cli.bench.workloads import make_plans
 from kvrelay_cli.flags import read_options
 from kvrelay_cli.main import SERVICES, make_parser
+
+FLAG = re.compile(r"--[a-z][a-z-]+[a-z]\b(?!-)")
 
 
 def read(flags="", kind=GatewayOptions, **variables):
@@ -66,14 +71,63 @@ def test_numbers_are_checked_against_their_limits():
         read("--page-size 0", EngineOptions)
 
 
-def test_the_manual_lists_exactly_the_flags_of_help(pytestconfig):
-    commands = [[sys.executable, "-m", "kvrelay_cli", name, "-h"] for name in SERVICES]
-    help = "".join(subprocess.check_output(command, text=True) for command in commands)
-    manual = (pytestconfig.rootpath / "docs/configuration.md").read_text()
-    flags = re.compile(r"--[a-z][a-z-]+[a-z]\b(?!-)")
-    assert set(flags.findall(manual)) == set(flags.findall(help))
+@pytest.fixture
+def flags_of_help(capsys):
+    def flags(*commands):
+        for command in commands:
+            with pytest.raises(SystemExit):
+                make_parser().parse_args([command, "--help"])
+        return set(FLAG.findall(capsys.readouterr().out))
+
+    return flags
 
 
-def test_the_command_starts_without_torch():
-    check = "import sys, kvrelay_cli.main; sys.exit('torch' in sys.modules)"
+@pytest.fixture
+def manual(pytestconfig):
+    """A page, or the part of it from one heading to the next of that rank."""
+
+    def read(page, heading=None):
+        text = (pytestconfig.rootpath / "docs" / page).read_text()
+        return text.split(f"\n## {heading}\n")[1].split("\n## ")[0] if heading else text
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("commands", "place"),
+    [
+        (SERVICES, ["configuration.md"]),
+        (["chat"], ["clients.md", "`kvrelay chat`"]),
+        (["bench", "bench plot"], ["benchmarking.md"]),
+    ],
+)
+def test_the_manual_lists_exactly_the_flags_of_help(flags_of_help, manual, commands, place):
+    assert set(FLAG.findall(manual(*place))) | {"--help"} == flags_of_help(*commands)
+
+
+def test_every_bench_command_in_the_manual_can_be_planned(manual, tmp_path, monkeypatch):
+    line = '{"timestamp": 0, "input_length": 1, "output_length": 1, "hash_ids": [0]}'
+    (tmp_path / "conversation_trace.jsonl").write_text(line)
+    page = manual("benchmarking.md").replace("\\\n", "")
+    monkeypatch.chdir(tmp_path)
+    commands = re.findall(r"(?m)^kvrelay bench\b(?! plot| kernels)(.*)", page)
+    assert len(commands) > 10
+    for command in commands:
+        args = make_parser().parse_args(["bench", *shlex.split(command, comments=True)])
+        assert make_plans(args.workloads, read_options(Shape, args, {}), 0)
+
+
+def test_the_migration_guide_sends_people_to_flags_and_metrics_that_exist(flags_of_help, manual):
+    def our_column(heading):
+        rows = [row for row in manual("migrating.md", heading).splitlines() if row[:1] == "|"]
+        return " ".join(row.split("|")[3] for row in rows)
+
+    assert set() < set(FLAG.findall(our_column("Flags"))) <= flags_of_help(*SERVICES)
+    assert set() < set(FLAG.findall(our_column("Benchmarks"))) <= flags_of_help("bench")
+    metrics = set(re.findall(r"`kvrelay_(\w+)", our_column("Metrics")))
+    assert set() < metrics <= set(re.findall(r"`(\w+)", manual("deployment.md", "Metrics")))
+
+
+def test_the_command_starts_without_torch_or_matplotlib():
+    check = "import sys, kvrelay_cli.main; assert not {'torch', 'matplotlib'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0

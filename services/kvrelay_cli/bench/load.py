@@ -13,6 +13,8 @@ from kvrelay_cli.bench.prompts import History
 from kvrelay_cli.bench.workloads import Piece, Plan, Turn
 from kvrelay_cli.remote import Choice, Remote, RemoteError, Usage
 
+TICK_SECONDS = 0.02
+
 
 @dataclass
 class Record:
@@ -61,19 +63,21 @@ class Load:
         self.records: list[Record] = []
         self.cold_records: list[Record] = []
         self.seconds = self.cpu_seconds = 0.0
+        self.lags: list[float] = []  # how late this process was, each time that it meant to wake
         self.on_progress: Callable[[int], object] = lambda tokens: None
         self._remote, self._options, self._fields = remote, options, fields
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as background:
-            disturber = background.create_task(self._disturb(background))
+            endless = list(map(background.create_task, [self._disturb(background), self._tick()]))
             started_at, cpu_at = time.perf_counter(), time.process_time()
             try:
                 await self._send_all(started_at)
             finally:
                 self.seconds = time.perf_counter() - started_at
                 self.cpu_seconds = time.process_time() - cpu_at
-                disturber.cancel()
+                for task in endless:
+                    task.cancel()
 
     async def _send_all(self, started_at: float) -> None:
         plan = self.plan
@@ -109,6 +113,12 @@ class Load:
         for index in itertools.count():
             await asyncio.sleep(every)
             group.create_task(send(Turn([Piece(f"cold {index}", length)], 1)))
+
+    async def _tick(self) -> None:
+        while True:
+            due = time.perf_counter() + TICK_SECONDS
+            await asyncio.sleep(TICK_SECONDS)
+            self.lags.append(max(0, time.perf_counter() - due))
 
     def _history(self) -> History:
         return History(self.plan.salt, self._options, self._fields)

@@ -6,7 +6,7 @@ from msgspec.structs import astuple
 from kvrelay_cli.bench.results import Result, Spread
 
 SHOWN_ERRORS = 3
-BUSY_CPU_SHARE = 0.8
+HARMLESS_LAG_MS = 5
 HIT_RATE_SLACK = 0.1  # a chat template is shared too, and the plan knows nothing of it
 
 
@@ -67,8 +67,9 @@ def _cautions(result: Result) -> list[str]:
         cautions.append("the server sent no usage, so each chunk was counted as one token")
     if (result.hit_rate or 0) > result.best_hit_rate + HIT_RATE_SLACK:
         cautions.append("the server had seen these prompts; for a cold cache, change --seed")
-    if result.client_cpu_share > BUSY_CPU_SHARE:
+    if (lag := result.client_lag_ms) and lag.mean > HARMLESS_LAG_MS:
         cautions.append(
-            f"this client used {result.client_cpu_share:.0%} of a core, and may have set the pace"
+            f"this client ran {lag.mean:.0f} ms late on average, on {result.client_cpu_share:.0%} "
+            "of a core; give it a free one"
         )
     return cautions

@@ -58,6 +58,7 @@ class Result(Struct, kw_only=True):
     best_hit_rate: float
     goodput: Goodput | None
     client_cpu_share: float
+    client_lag_ms: Spread | None
 
 
 class Run(Struct, kw_only=True):
@@ -110,6 +111,7 @@ def summarize(load: Load, limits: Limits, *, is_interrupted: bool = False) -> Re
         best_hit_rate=load.plan.best_hit_rate(),
         goodput=goodput,
         client_cpu_share=load.cpu_seconds / load.seconds,
+        client_lag_ms=_spread([1000 * lag for lag in load.lags]),
     )
 
 
