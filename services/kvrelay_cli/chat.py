@@ -3,9 +3,11 @@
 import asyncio
 import io
 import os
+import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Annotated
 
@@ -86,8 +88,6 @@ class Conversation:
         turns, reply = [*self.turns, {"role": "user", "content": text}], Reply()
         try:
             asyncio.run(self._stream(turns, reply))
-        except KeyboardInterrupt:
-            pass  # the connection is closed by now, which is what cancels the request
         except RemoteError:
             if reply.text:
                 reply.end()
@@ -102,6 +102,15 @@ class Conversation:
             return await self._remote.find_model()
 
     async def _stream(self, turns: list[dict[str, str]], reply: Reply) -> None:
+        async with self._remote:
+            # Cancelling it closes the connection, which is what cancels the request.
+            task = asyncio.create_task(self._receive(turns, reply))
+            with _on_ctrl_c(lambda *_: task.get_loop().call_soon_threadsafe(task.cancel)):
+                await asyncio.wait([task])
+        if not task.cancelled():
+            task.result()
+
+    async def _receive(self, turns: list[dict[str, str]], reply: Reply) -> None:
         options = self._options
         system = [{"role": "system", "content": options.system}] if options.system else []
         fields = {
@@ -112,12 +121,11 @@ class Conversation:
             "seed": options.seed,
         }
         body = {name: value for name, value in fields.items() if value is not None}
-        async with self._remote:
-            async for chunk in self._remote.stream("/chat/completions", body):
-                reply.usage = chunk.usage or reply.usage
-                for choice in chunk.choices or ():
-                    reply.show(choice.delta)
-                    reply.finish_reason = choice.finish_reason or reply.finish_reason
+        async for chunk in self._remote.stream("/chat/completions", body):
+            reply.usage = chunk.usage or reply.usage
+            for choice in chunk.choices or ():
+                reply.show(choice.delta)
+                reply.finish_reason = choice.finish_reason or reply.finish_reason
 
 
 def chat(remote: RemoteOptions, options: ChatOptions) -> None:
@@ -126,6 +134,7 @@ def chat(remote: RemoteOptions, options: ChatOptions) -> None:
     sys.stdout.reconfigure(errors="replace")
     if is_typed := sys.stdin.isatty():
         sys.stdin.reconfigure(errors="replace")
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # between a reply and the prompt
         _aside(f"Chatting with {one_line(conversation.model.id)}.\n{KEYS}")
     else:
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace")
@@ -145,7 +154,7 @@ def chat(remote: RemoteOptions, options: ChatOptions) -> None:
             except RemoteError as error:
                 if not (is_typed and has_worked):
                     raise
-                _aside(f"[error: {error}]")
+                _aside(f"[error: {error}{'; /clear starts afresh' * (error.status == 400)}]")
                 continue
             _aside(reply.summary())
             if was_cancelled and not reply.finish_reason and not is_typed:
@@ -159,16 +168,35 @@ def _typed_lines() -> Iterator[str]:
     readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are one message
     while True:
         try:
-            if sys.stdout.isatty():
-                yield input("\n> ")
-            else:
-                _aside("\n> ", end="")
-                yield input()
+            with _on_ctrl_c(_interrupt_once):
+                line = _prompt("\n> ")
+            yield line
         except KeyboardInterrupt:
             _aside("\n[Ctrl-D or /exit leaves]")
         except EOFError:
             _aside("")
             return
+
+
+def _prompt(text: str) -> str:
+    if sys.stdout.isatty():
+        return input(text)
+    _aside(text, end="")
+    return input()
+
+
+def _interrupt_once(*_: object) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+@contextmanager
+def _on_ctrl_c(handler: Callable[..., object]) -> Iterator[None]:
+    previous = signal.signal(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def _aside(text: str, end: str = "\n") -> None:

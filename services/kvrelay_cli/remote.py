@@ -206,6 +206,8 @@ def _read_line(line: bytes) -> Chunk | None:
     chunk = _CHUNKS.decode(data)
     if chunk.error:
         raise RemoteError(f"the reply failed: {_message(data)}")
+    if chunk.choices and (reason := chunk.choices[0].finish_reason) in ("abort", "error"):
+        raise RemoteError(f"the reply failed: its finish reason is {reason}")
     return chunk
 
 

@@ -186,6 +186,7 @@ def test_every_kind_of_failure_is_counted_and_none_adds_tokens(bench):
             web.json_response({"choices": [{"text": "not streamed", "finish_reason": "stop"}]}),
             [text("a"), {"error": {"message": "lost"}}],
             [text("a")],
+            [text("a", finish_reason="abort")],
             [b"data: <html>\n\n"],
             [text("a"), 60],
             [b"data: " + b"x" * 2**24],
@@ -193,10 +194,10 @@ def test_every_kind_of_failure_is_counted_and_none_adds_tokens(bench):
         ]
     )
     with ScriptedServer(lambda _: next(replies)) as server:
-        flags = "--requests 8 --timeout-seconds 2 --max-latency-ms 60000"
+        flags = "--requests 9 --timeout-seconds 2 --max-latency-ms 60000"
         (result,) = bench(server, flags, status=1)
-    assert (result["completed"], result["failed"], result["output_tokens"]) == (1, 7, 6)
-    assert result["goodput"]["share"] == 1 / 8
+    assert (result["completed"], result["failed"], result["output_tokens"]) == (1, 8, 6)
+    assert result["goodput"]["share"] == 1 / 9
     assert result["errors"]["the server answered 429: busy \\x1b[2J"] == 1
     assert result["errors"]["the reply failed: lost"] == 1
     assert " failed in other ways" in bench.output and "\x1b" not in bench.output

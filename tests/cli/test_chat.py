@@ -5,6 +5,7 @@ import re
 import select
 import signal
 import subprocess
+import time
 import unicodedata
 from contextlib import suppress
 
@@ -128,7 +129,7 @@ def test_piped_lines_are_turns_and_only_replies_reach_standard_output(gateway):
 def test_what_each_key_and_command_leaves_of_the_conversation():
     with ScriptedServer(echo) as server, Terminal(server.url) as terminal:
         assert "\n<héllo>\n[3 tokens, " in terminal.ask("héllo")
-        assert "[error: the server answered 400: no \\x1b[2J]" in terminal.ask("fail")
+        assert "[error: the server answered 400: no \\x1b[2J; /clear" in terminal.ask("fail")
         terminal.type("ramble\r", until="Well")
         terminal.type(CTRL_C)
         terminal.type("ponder\r", until="ponder")
@@ -145,6 +146,16 @@ def test_what_each_key_and_command_leaves_of_the_conversation():
         assert contents(server.bodies[-1]) == ["two\nlines"]
         terminal.type("/exit\r", until="\n")
         assert terminal.process.wait(60) == 0
+
+
+def test_holding_ctrl_c_down_does_not_end_it():
+    with ScriptedServer(echo) as server, Terminal(server.url) as terminal:
+        terminal.type("ramble\r", until="Well")
+        for _ in range(500):
+            terminal.process.send_signal(signal.SIGINT)
+            time.sleep(0.0002)
+        terminal.until("Ctrl-D")
+        terminal.type("\ragain\r", until="again>")
 
 
 def test_no_escape_sequence_of_the_servers_reaches_the_terminal():

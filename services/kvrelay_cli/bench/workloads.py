@@ -26,7 +26,8 @@ WORKLOADS = {
 }
 WORKLOADS_HELP = (
     "siso (the default), silo, liso or lilo: short or long, in and out; "
-    "prefix: shared prefixes; multi-turn: conversations; interference: streams beside long prompts"
+    "prefix: shared prefixes; multi-turn: conversations; interference: streams beside long "
+    "prompts. See also `kvrelay bench plot` and `kvrelay bench kernels`"
 )
 COLD_PROMPT_SECONDS = 2.0
 _TRACE_FIELDS = {"trace_file", "trace_speed", "trace_block_tokens"}
