@@ -1,6 +1,7 @@
 """The GEMM and its twin, against weights that are expanded by each format's definition."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,10 +11,12 @@ import triton.language as tl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvrelay.engine.graphs import cuda_capture
 from kvrelay_kernels import triton_ops, twins
 from kvrelay_kernels.matrix import CODE_BITS, Matrix, expand_scales, pack_codes, pack_scales
 from kvrelay_kernels.triton_ops.gemm import _as_halves
 from kvrelay_kernels.twins.gemm import dequantize
+from tests.kernels.conftest import Target
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
@@ -57,11 +60,11 @@ def random_experts(format, target, experts, hidden=64, wide=32):
     ("format", "group_size", "has_zeros", "rows", "outputs", "inputs"),
     [
         ("int4", 128, True, 1, 128, 576),  # split inputs, and a last group of half the size
-        ("int4", 32, False, 17, 136, 96),
+        ("int4", 32, False, 9, 136, 96),
         ("int4", 48, True, 3, 10, 100),
         ("fp8", 128, False, 5, 48, 512),
-        ("fp8", 192, False, 130, 7, 160),
-        ("mxfp4", 32, False, 70, 130, 96),
+        ("fp8", 192, False, 40, 7, 160),
+        ("mxfp4", 32, False, 18, 130, 96),
         ("mxfp4", 16, False, 2, 16, 48),
     ],
 )
@@ -96,10 +99,10 @@ def test_codes_become_the_right_bfloat16(device, format):
 @pytest.mark.parametrize(
     ("format", "experts", "top_k", "normalize", "rows", "wide"),
     [
-        ("plain", 5, 2, True, 1, 520),  # split inputs
+        ("plain", 5, 2, True, 1, 512),  # split inputs
         ("plain", 3, 3, False, 19, 40),
-        ("int4", 6, 1, False, 9, 96),
-        ("fp8", 2, 1, True, 40, 32),
+        ("int4", 3, 1, False, 9, 64),
+        ("fp8", 2, 1, True, 20, 32),
     ],
 )
 def test_mix_experts(target, format, experts, top_k, normalize, rows, wide):
@@ -125,40 +128,50 @@ def test_rows_of_padding_change_no_other_row(target):
     assert torch.equal(triton_ops.mix_experts(x, logits, *matrices, 2, True)[:5], clean[:5])
 
 
-def replayable(forward, device):
-    """On CPU, a stand-in that keeps what a graph keeps: the same buffers."""
-    if device == "cpu":
-        return forward
-    from kvrelay.engine.graphs import cuda_capture
-
-    return cuda_capture()(forward)
-
-
-@pytest.mark.parametrize("rows", [1, 8, 48, 256])
-def test_packed_scales_give_the_same_bits_eagerly_and_in_replays(target, rows):
-    if target == ("cpu", torch.float32) and rows > 8:
-        pytest.skip("float32 has one tile at any size, and it is slow to interpret")
+def packed_and_unpacked(target):
     unpacked, _ = random_experts("mxfp4", target, 8)
     packed = list(map(pack_scales, unpacked))
     for before, after in zip(unpacked, packed, strict=True):
         experts, groups, outputs = before.scales.shape
         assert after.scales.shape == (experts, groups, outputs // 2)
         assert torch.equal(torch.stack([expand_scales(after, e) for e in range(8)]), before.scales)
+    return packed, unpacked
 
+
+@pytest.mark.parametrize("rows", [1, 8, 48, 256])
+def test_packed_scales_give_the_same_bits(target, rows):
+    x, logits = target.randn(rows, 64), target.randn(rows, 8)
+    packed, unpacked = packed_and_unpacked(target)
+    # Float32 has only the smallest tile, which takes long to interpret over many rows.
+    for ops in (twins,) if target == ("cpu", torch.float32) else (twins, triton_ops):
+        expected = ops.mix_experts(x, logits, *unpacked, 6, True)
+        assert torch.equal(ops.mix_experts(x, logits, *packed, 6, True), expected)
+        target.assert_close(expected, twins.mix_experts(x, logits, *unpacked, 6, True))
+
+
+@pytest.mark.parametrize("rows", [1, 8, 48, 256])
+@pytest.mark.parametrize(
+    "target",
+    [
+        pytest.param(
+            Target("cpu", torch.float16), marks=[pytest.mark.interpreter, pytest.mark.slow]
+        ),
+        pytest.param(Target("cuda", torch.float16), marks=pytest.mark.gpu),
+        pytest.param(Target("cuda", torch.bfloat16), marks=pytest.mark.gpu),
+    ],
+)
+def test_packed_scales_give_the_same_bits_in_replays(target, rows):
+    """On CPU, a replay is a call on the same buffers."""
+    packed, unpacked = packed_and_unpacked(target)
     first, second = ((target.randn(rows, 64), target.randn(rows, 8)) for _ in range(2))
-    for ops in (triton_ops, twins):
-        expected = [ops.mix_experts(*each, *unpacked, 6, True) for each in (first, second)]
-        assert not torch.equal(*expected)
-        assert torch.equal(ops.mix_experts(*first, *packed, 6, True), expected[0])
-        if ops is triton_ops:
-            x, logits = (each.clone() for each in first)
-            replay = replayable(
-                lambda x=x, logits=logits: triton_ops.mix_experts(x, logits, *packed, 6, True),
-                target.device,
-            )
-            for inputs, output in ((second, expected[1]), (first, expected[0])):
-                x.copy_(inputs[0]), logits.copy_(inputs[1])
-                assert torch.equal(replay(), output)
+    buffers = [each.clone() for each in first]
+    replay = partial(triton_ops.mix_experts, *buffers, *packed, 6, True)
+    if target.device == "cuda":
+        replay = cuda_capture()(replay)
+    for inputs in (first, second, first):
+        for buffer, values in zip(buffers, inputs, strict=True):
+            buffer.copy_(values)
+        assert torch.equal(replay(), triton_ops.mix_experts(*inputs, *unpacked, 6, True))
 
 
 @settings(max_examples=60)

@@ -52,6 +52,23 @@ def test_chunked_preempted_and_handed_off(model, hand_off):
     pair.assert_at_rest()
 
 
+@pytest.mark.slow
+def test_a_real_mixture_of_experts():
+    model = Oracle(str(fetch_model("ibm-granite/granite-3.1-1b-a400m-instruct", with_weights=True)))
+    questions = ["Why does a relay team hand over a baton?", "Write a haiku about rivers.", "17*3?"]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    encode = model.tokenizer.apply_chat_template
+    prompts = [encode(chat, add_generation_prompt=True, return_dict=False) for chat in chats]
+    expected = [model.greedy(each, 32) for each in prompts]
+    folder = model.folder
+    del model  # each copy takes 5 GB
+
+    pair = Pair(folder)
+    batch = [pair.submit(each, 32, hand_off=True) for each in prompts]
+    pair.settle()
+    assert [pair.tokens(id) for id in batch] == expected
+
+
 @pytest.mark.interpreter
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding rows hold garbage
 @pytest.mark.parametrize("family", ["qwen2", "qwen3"])

@@ -39,6 +39,7 @@ def edit_tensors(folder, edit):
         ({"model_type": "gpt2"}, "model_type 'gpt2'"),
         ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "rope type 'yarn'"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantization 'hqq'"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok 9"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"num_hidden_layers": "many"}, "config.json is not valid"),
     ],
@@ -79,6 +80,32 @@ def test_a_wrong_tensor_is_named(folder, edit, cause):
     edit_tensors(folder, edit)
     with pytest.raises(StartupError, match=cause):
         make_runner(str(folder))
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("mixtral", "block_sparse_moe.experts.0.w1.weight"),
+        ("mixtral", "block_sparse_moe.gate.weight"),
+        ("qwen3-moe", "mlp.experts.5.down_proj.weight"),
+        ("granite-moe", "block_sparse_moe.input_linear.weight"),
+    ],
+)
+def test_a_missing_tensor_of_a_mixture_is_named(tiny, family, name, tmp_path):
+    folder = Path(shutil.copytree(tiny(family).folder, tmp_path / "model"))
+    edit_tensors(folder, lambda tensors: tensors.pop(f"model.layers.1.{name}"))
+    with pytest.raises(StartupError, match=f"no tensor model.layers.1.{name}"):
+        make_runner(str(folder))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3-moe", "granite-moe"])
+def test_experts_that_are_saved_as_transformers_holds_them_load_alike(tiny, family, tmp_path):
+    model = tiny(family)
+    model.model.save_pretrained(tmp_path, save_original_format=False)
+    assert any(name.endswith("gate_up_proj") for name in load_file(tmp_path / "model.safetensors"))
+    x = torch.randn(7, 96)
+    fused, original = (make_runner(each).model.layers[1] for each in (str(tmp_path), model.folder))
+    assert torch.equal(fused.experts(x), original.experts(x))
 
 
 def test_a_git_lfs_pointer_and_a_missing_shard_are_named(folder, tiny, tmp_path):

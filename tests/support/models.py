@@ -34,7 +34,7 @@ GRANITE = {
     "rms_norm_eps": 0.01,
     "attention_bias": True,
 }
-QWEN3_MOE = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 80}
+QWEN3_MOE = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
 FAMILIES = {
     "llama": ("Llama", {"tie_word_embeddings": False}),
     "llama3": ("Llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),

@@ -1,0 +1,335 @@
+"""Quantized checkpoints and --quantization, against transformers on the same values."""
+
+import json
+import logging
+import shutil
+from functools import cache
+from pathlib import Path
+
+import pytest
+import torch
+from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
+
+from kvrelay.errors import StartupError
+from kvrelay.models.codes import quantize, to_matrix
+from kvrelay.models.config import read_config
+from kvrelay.models.decoder import Decoder
+from kvrelay.models.formats import Projection, Reader
+from kvrelay.models.schemes import AS_IT_LOADS, Scheme, read_scheme
+from kvrelay.models.shard import WHOLE, Shard
+from kvrelay.models.storage import Storage
+from kvrelay.models.weights import Checkpoint, RandomWeights
+from kvrelay_kernels import twins
+from kvrelay_kernels.twins.gemm import dequantize
+from tests.support.engines import Pair, make_runner
+from tests.support.models import prompt
+from tests.support.quantized import FORMATS, PROJECTIONS, QuantizedModel, pack_int4
+
+SAMPLES = Path(__file__).parent / "int4_samples/samples.safetensors"
+CPU = torch.device("cpu"), torch.float32
+EXPERT = "model.layers.1.mlp.experts.4.up_proj"
+# qwen3-moe has a dense layer and a layer of experts.
+CASES = [
+    *((format, "qwen3-moe") for format in FORMATS if format != "gptq-act-order"),
+    ("ct-fp8-channel", "granite-moe"),
+    ("awq", "llama-biased"),
+]
+
+
+@pytest.fixture(scope="module")
+def quantized(tiny, tmp_path_factory):
+    @cache
+    def make(format, family="qwen3-moe", names=PROJECTIONS):
+        return QuantizedModel(tiny(family).folder, format, tmp_path_factory.mktemp(format), names)
+
+    return make
+
+
+def scores(pair, tokens):
+    report = pair.report(pair.generate(tokens, 0, score_from=1, top_logprobs=0))
+    return torch.tensor([each.value for each in report.logprobs])
+
+
+def assert_like_its_oracle(model, **options):
+    pair, tokens = Pair(model.folder, **options), prompt(40)
+    assert pair.tokens(pair.generate(tokens, 6, hand_off=True)) == model.oracle.greedy(tokens, 6)
+    expected = model.oracle.logprobs(tokens)[range(39), tokens[1:]]
+    torch.testing.assert_close(scores(pair, tokens), expected, atol=1e-4, rtol=0)
+    return pair.decode.runner.model
+
+
+def load(folder, shard=WHOLE, **storage):
+    weights = Checkpoint(Path(folder), *CPU)
+    model = Decoder(read_config(Path(folder)), weights, twins, shard, Storage(**storage))
+    return model, weights.identity()
+
+
+@pytest.mark.parametrize(("format", "family"), CASES)
+def test_each_format_gives_transformers_tokens_and_stays_packed(quantized, format, family):
+    model = assert_like_its_oracle(quantized(format, family))
+    assert {matrix.format for layer in model.layers for matrix in layer.matrices} == {
+        model.config.scheme.format
+    }
+    assert [len(layer.matrices) for layer in model.layers] == [4, 4]
+
+
+def test_activation_order_and_a_quantized_head(quantized):
+    assert_like_its_oracle(quantized("gptq-act-order", "llama", "(_proj|lm_head).weight"))
+
+
+def test_a_checkpoint_may_quantize_only_its_experts_and_packs_their_scales(quantized):
+    model = assert_like_its_oracle(quantized("ct-mxfp4", "mixtral", r"w\d"), packed_scales=True)
+    layouts = [matrix.scale_layout for layer in model.layers for matrix in layer.matrices]
+    assert layouts == ["offsets"] * 4
+
+
+@pytest.mark.parametrize("method", ["awq", "gptq"])
+def test_reader_and_fixtures_agree_with_the_formats_own_library(method, tmp_path):
+    samples = load_file(SAMPLES)
+    arguments = (samples[name] for name in ("codes", "scales", "zeros", "gptq.g_idx"))
+    for suffix, tensor in pack_int4(method, *arguments).items():
+        assert torch.equal(tensor, samples[f"{method}.{suffix}"])
+
+    shutil.copy(SAMPLES, tmp_path / "model.safetensors")
+    scheme = read_scheme({"quant_method": method, "bits": 4, "group_size": 32})
+    whole = Projection.whole(f"{method}.weight", 32, 96)
+    codes = Reader(Checkpoint(tmp_path, *CPU), scheme, whole).read()
+    order = slice(None) if codes.order is None else codes.order
+    expected = samples[f"{method}.unpacked"][:, order].float()
+    assert torch.equal(dequantize(to_matrix([codes], torch.float32)).T, expected)
+
+
+def round_trip(weights, scheme):
+    return dequantize(to_matrix([quantize(weights, scheme)], weights.dtype)).T
+
+
+@pytest.mark.parametrize(
+    ("format", "scheme"),
+    [
+        ("ct-mxfp4", AS_IT_LOADS["mxfp4"]),
+        ("ct-w4a16-zeros", Scheme("int4", 32, has_zeros=True)),
+        ("ct-w4a16", Scheme("int4", 32)),
+        ("ct-fp8-channel", Scheme("fp8", 0)),
+    ],
+)
+def test_quantizing_on_load_rounds_as_compressed_tensors_does(format, scheme):
+    torch.manual_seed(0)
+    weights = torch.randn(64, 128) * torch.logspace(-4, 2, 64)[:, None]
+    weights[5, :32] = 0
+    torch.testing.assert_close(round_trip(weights, scheme), FORMATS[format](weights)[1])
+
+
+@pytest.mark.parametrize("format", AS_IT_LOADS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_groups_of_zeros_or_of_one_sign_quantize_well(format, dtype):
+    weights = torch.tensor([0, 1e-7, 3.0, -200.0], dtype=dtype)[:, None].repeat(1, 160)
+    restored = round_trip(weights, AS_IT_LOADS[format])
+    torch.testing.assert_close(restored, weights.float(), atol=1e-7, rtol=0.05)
+
+
+@pytest.mark.parametrize(("format", "error"), [("fp8", 0.2), ("int4", 0.7), ("mxfp4", 0.7)])
+def test_quantization_flag_shrinks_the_weights_and_names_other_pages(tiny, format, error):
+    folder, tokens = tiny("qwen3-moe").folder, prompt(100)
+    plain, pair = Pair(folder), Pair(folder, quantization=format)
+    assert 0 < (scores(pair, tokens) - scores(plain, tokens)).abs().mean() < error
+    assert pair.decode.runner.fingerprint != plain.decode.runner.fingerprint
+    model = pair.decode.runner.model
+    assert model.weight_bytes < 0.5 * plain.decode.runner.model.weight_bytes
+
+
+@pytest.mark.parametrize("format", [None, *AS_IT_LOADS])
+def test_the_estimate_before_loading_is_close(tiny, format):
+    config = read_config(Path(tiny("qwen3-moe").folder))
+    config = replace(config, hidden_size=256, intermediate_size=384, head_dim=64)
+    weights = RandomWeights(torch.device("cpu"), torch.bfloat16)
+    model = Decoder(config, weights, twins, storage=Storage(format))
+    assert model.weight_bytes == pytest.approx(config.weight_bytes(2, format), rel=0.01)
+
+
+def test_packed_scales_change_the_bytes_held_and_nothing_else(tiny):
+    folder, tokens = tiny("mixtral").folder, prompt(40)
+    pairs = [Pair(folder, quantization="mxfp4", packed_scales=each) for each in (False, True)]
+    assert torch.equal(*(scores(pair, tokens) for pair in pairs))
+    off, on = (pair.decode.runner for pair in pairs)
+    assert off.fingerprint == on.fingerprint
+    matrices = [matrix for layer in off.model.layers for matrix in layer.matrices]
+    saved = sum(matrix.scales.numel() // 2 - matrix.shape[0] for matrix in matrices)
+    assert off.model.weight_bytes - on.model.weight_bytes == saved > 0
+
+
+def test_packed_scales_say_so_when_there_are_none(llama, caplog):
+    with caplog.at_level(logging.WARNING):
+        make_runner(llama.folder, packed_scales=True, quantization="int4")
+    assert "--packed-scales has no effect" in caplog.text
+
+
+def test_dummy_weights_take_the_format_that_the_config_names(quantized):
+    model = make_runner(quantized("awq").folder, load_format="dummy").model
+    assert {(each.format, each.group_size) for each in model.layers[1].matrices} == {("int4", 32)}
+
+
+@pytest.mark.parametrize(
+    ("format", "family", "quantization"),
+    [
+        *((*case, None) for case in CASES),
+        *((None, "qwen3-moe", each) for each in AS_IT_LOADS),
+        (None, "granite-moe", None),
+    ],
+)
+def test_ranks_add_up_to_the_whole_and_share_its_identity(
+    tiny, quantized, format, family, quantization
+):
+    folder = quantized(format, family).folder if format else tiny(family).folder
+    whole, identity = load(folder, quantization=quantization)
+    shards = [Shard(rank, 2) for rank in range(2)]
+    ranks, identities = zip(
+        *(load(folder, s, quantization=quantization) for s in shards), strict=True
+    )
+    assert set(identities) == {identity}
+
+    def mlp(layer):
+        return (
+            layer.experts(x)
+            if layer.experts
+            else layer.down(twins.silu_and_multiply(layer.gate_up(x)))
+        )
+
+    x = torch.randn(5, 96)
+    for layer, *parts in zip(whole.layers, *(rank.layers for rank in ranks), strict=True):
+        torch.testing.assert_close(sum(map(mlp, parts)), mlp(layer), atol=1e-4, rtol=0)
+        halves = [
+            part.output(half.contiguous()) for part, half in zip(parts, x.chunk(2, 1), strict=True)
+        ]
+        torch.testing.assert_close(sum(halves), layer.output(x))
+        qkv = zip(*(part.qkv(x).split([48, 16, 16], 1) for part in parts), strict=True)
+        torch.testing.assert_close(torch.cat(sum(qkv, ()), 1), layer.qkv(x))
+
+
+@pytest.mark.parametrize("format", ["ct-mxfp4", "awq"])
+def test_every_tensor_that_is_held_is_kept_once(quantized, format):
+    kept = []
+    model, _ = load(
+        quantized(format).folder, packed_scales=True, keep=lambda each: kept.append(each) or each
+    )
+    assert sum(each.nbytes for each in kept) == model.weight_bytes
+    assert len({each.data_ptr() for each in kept}) == len(kept)
+    assert all(each.is_contiguous() for each in kept)
+
+
+def edited(model, tmp_path, edit):
+    folder = Path(shutil.copytree(model.folder, tmp_path / "edited"))
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("format", "suffix"),
+    [
+        ("fp8-blocks", "weight_scale_inv"),
+        ("ct-fp8-channel", "weight_scale"),
+        ("ct-w4a16", "weight_scale"),
+        ("ct-w4a16", "weight_packed"),
+        ("ct-w4a16-zeros", "weight_zero_point"),
+        ("ct-mxfp4", "weight_scale"),
+        ("awq", "scales"),
+        ("gptq", "qzeros"),
+    ],
+)
+def test_one_experts_missing_or_misshapen_tensor_is_named(quantized, format, suffix, tmp_path):
+    name, model = f"{EXPERT}.{suffix}", quantized(format)
+    with pytest.raises(StartupError, match=f"no tensor {name}"):
+        make_runner(edited(model, tmp_path / "a", lambda tensors: tensors.pop(name)))
+    with pytest.raises(StartupError, match=f"tensor {name} is .* but config.json calls for"):
+        make_runner(edited(model, tmp_path / "b", lambda all: all.update({name: all[name][1:]})))
+
+
+@pytest.mark.parametrize("suffix", ["qweight", "qzeros", "scales"])
+def test_the_identity_follows_every_packed_tensor(quantized, suffix, tmp_path):
+    model = quantized("awq")
+    folder = edited(model, tmp_path, lambda tensors: tensors[f"{EXPERT}.{suffix}"].add_(1))
+    assert load(folder)[1] != load(model.folder)[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "cause"),
+    [
+        (("awq",), {"quantization": "fp8"}, "--quantization fp8 .* int4 already"),
+        (("awq",), {"shard": Shard(0, 6)}, "cut only at multiples of 64"),
+        (("awq", "llama", "q_proj"), {}, "q_proj.weight is quantized and .*v_proj.weight is not"),
+        (("gptq-act-order",), {}, "activation order .* experts"),
+        (("gptq-act-order", "llama"), {"shard": Shard(1, 2)}, "g_idx .*size must be 1"),
+    ],
+)
+def test_what_cannot_be_run_says_why(quantized, arguments, settings, cause):
+    with pytest.raises(StartupError, match=cause):
+        load(quantized(*arguments).folder, **settings)
+
+
+def groups(format="pack-quantized", **changes):
+    weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 128}
+    config_groups = {"0": {"weights": weights | changes}}
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": config_groups}
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"quant_method": "bitsandbytes"}, "quantization 'bitsandbytes'"),
+        ({"quant_method": "gptq", "bits": 8}, "gptq bits 8"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "'marlin'"),
+        ({"quant_method": "awq", "version": "gemv"}, "awq version 'gemv'"),
+        ({"quant_method": "awq", "group_size": 24}, "groups of 1 by 24"),
+        ({"quant_method": "awq", "group_size": "128"}, "not valid"),
+        ({"quant_method": "fp8", "weight_block_size": [128]}, "not valid"),
+        ({"quant_method": "compressed-tensors"}, "not valid.*config_groups"),
+        ("awq", "not valid"),
+        (groups(num_bits=8), "'int8 pack-quantized'"),
+        (groups("nvfp4-pack-quantized", type="float"), "nvfp4"),
+        (groups(strategy="tensor_group"), "strategy 'tensor_group'"),
+        (groups() | {"transform_config": {"config_groups": {}}}, "transform"),
+        (groups() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
+        (groups() | {"config_groups": {}}, "in 0 ways"),
+    ],
+)
+def test_a_quantization_that_is_not_supported_is_named(llama, config, cause, tmp_path):
+    plain = json.loads(Path(llama.folder, "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(plain | {"quantization_config": config}))
+    with pytest.raises(StartupError, match=cause):
+        read_config(tmp_path)
+
+
+def large_then_small(folder, capture=None, **options):
+    """The logprobs of a batch of three, which follows a batch that fills a larger graph."""
+    pair = Pair(folder, steps_ahead=True, max_step_tokens=32, **options)
+    if capture:
+        pair.decode.runner.capture_graphs(capture)
+    for lengths in ((16, 15), (1, 2, 4)):
+        ids = [pair.submit(prompt(length), 2, top_logprobs=0) for length in lengths]
+        pair.settle()
+    updates = [update for id in ids for update in pair.updates[id]]
+    values = torch.tensor([each.value for update in updates for each in update.logprobs])
+    assert values.isfinite().all()
+    assert len(values) == 6
+    return values
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding rows hold garbage
+@pytest.mark.parametrize(
+    "kernels", ["torch", pytest.param("triton", marks=[pytest.mark.interpreter, pytest.mark.slow])]
+)
+def test_a_large_batch_then_a_small_padded_one(quantized, kernels):
+    folder = quantized("awq").folder
+    padded = large_then_small(folder, lambda forward: forward, kernels=kernels)
+    torch.testing.assert_close(padded, large_then_small(folder), atol=1e-4, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["fp8-blocks", "awq", "ct-mxfp4"])
+def test_on_a_gpu_in_graphs(quantized, format):
+    model = quantized(format)
+    assert_like_its_oracle(model, device="cuda", steps_ahead=True, packed_scales=True)
+    runs = [large_then_small(model.folder, device="cuda", cuda_graphs=on) for on in (True, False)]
+    torch.testing.assert_close(*runs, atol=1e-4, rtol=0)
