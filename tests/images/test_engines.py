@@ -3,6 +3,8 @@
 import itertools
 import random
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -293,6 +295,21 @@ def test_dummy_weights_are_the_same_on_every_worker(idefics):
     ids = [run(pair, shown, hand_off=bool(x), top_logprobs=0) for x, pair in enumerate(pairs)]
     first, second = (p.updates[id][0].logprobs[0].value for p, id in zip(pairs, ids, strict=True))
     assert first == pytest.approx(second, abs=1e-5)
+
+
+def test_half_precision_rows_are_handed_on(idefics):
+    pair, shown = Pair(idefics.folder, dtype="bfloat16"), idefics.show("<image>", A)
+    id = run(pair, shown, 1, hand_off=True, top_logprobs=0)
+    (token,), (logprob,) = pair.tokens(id), pair.updates[id][0].logprobs
+    exact = idefics.prompt_logprobs(shown._replace(tokens=[*shown.tokens, token]))[-1]
+    assert (logprob.value, tiles_run(pair)) == (pytest.approx(exact, abs=0.2), (5, 0))
+
+
+def test_a_prefill_worker_imports_transformers_only_for_a_tower():
+    imports = "import sys, kvrelay.engine.worker, kvrelay_prefill.engine"
+    subprocess.run(
+        [sys.executable, "-c", f"{imports}; sys.exit('transformers' in sys.modules)"], check=True
+    )
 
 
 @pytest.mark.gpu

@@ -19,7 +19,7 @@ from kvrelay_gateway.images.decoding import FORMATS, decode_picture
 from kvrelay_gateway.images.memory import ImageMemory
 from kvrelay_gateway.images.reader import ImageReader
 from kvrelay_gateway.images.sources import BadImage, ImageSources
-from tests.support.images import data_url, picture, saved
+from tests.support.images import TEMPLATE, TILE_SIDE, TILE_TOKENS, data_url, picture, saved
 from tests.support.jobs import make_job
 
 PLAIN = picture(size=(96, 64))
@@ -165,6 +165,12 @@ def test_tiles_and_tokens_are_the_processors(idefics, size):
     )
     shown = idefics.show("<image>", image)
     assert (read.tokens, (read.tiles,)) == (shown.tokens, shown.images)
+
+
+def test_the_processor_has_the_checkpoints_settings(idefics):
+    processor, cutter = idefics.processor, idefics.processor.image_processor
+    assert (processor.image_seq_len, processor.chat_template) == (TILE_TOKENS, TEMPLATE)
+    assert (cutter.max_image_size["longest_edge"], cutter.image_std[0]) == (TILE_SIDE, 0.2)
 
 
 def test_only_a_tenants_own_recent_files_are_spared_decoding(idefics):

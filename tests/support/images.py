@@ -3,13 +3,16 @@
 import base64
 import io
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import transformers
 from PIL import Image
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
+from kvrelay.models.tokenizer import load_processor
 from kvrelay.protocol.images import Tile, digest_of
 from tests.support.models import VOCAB_SIZE, byte_level_tokenizer
 from tests.support.server import GREEDY
@@ -70,7 +73,7 @@ class Shown(NamedTuple):
 class ImageOracle:
     def __init__(self, model):
         self.folder = model
-        self.processor = transformers.AutoProcessor.from_pretrained(model, backend="pil")
+        self.processor = load_processor(Path(model))
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(
             model, dtype=torch.float32
         )
@@ -124,7 +127,7 @@ def tiny_idefics(folder):
     tokenizer.chat_template = None
     grid = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
     tokenizer.add_tokens(["<global-img>", *grid], special_tokens=True)
-    cutter = transformers.Idefics3ImageProcessorPil(
+    cutter = Idefics3ImageProcessorPil(
         size={"longest_edge": 2 * TILE_SIDE},
         max_image_size={"longest_edge": TILE_SIDE},
         image_mean=[0.4, 0.5, 0.6],

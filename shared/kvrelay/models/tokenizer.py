@@ -1,5 +1,6 @@
 """A model's tokenizer and processor, as transformers completes them from the folder's files."""
 
+from collections import ChainMap
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +25,17 @@ def load_tokenizer(folder: Path) -> Any:
 
 def load_processor(folder: Path) -> Any:
     """What cuts an image into tiles and lays out its tokens, for a model that takes images."""
-    from transformers import AutoProcessor
+    # Always on Pillow: torchvision resizes differently, and pixels are part of pages' names. By
+    # module and not by AutoProcessor, since transformers 5.17 takes that class to need torchvision.
+    from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+    from transformers.models.idefics3.processing_idefics3 import Idefics3Processor
 
+    tokenizer = load_tokenizer(folder)
     try:
-        # Always on Pillow: torchvision resizes differently, and pixels are part of pages' names.
-        return AutoProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
+        cutter = Idefics3ImageProcessorPil.from_pretrained(folder)
+        saved = ChainMap(*Idefics3Processor.get_processor_dict(folder))
+        settings = {key: saved[key] for key in ("image_seq_len", "chat_template") if key in saved}
+        return Idefics3Processor(cutter, tokenizer, **settings)
     except Exception as error:
         raise StartupError(f"cannot load the image processor in {folder}: {error}") from error
 
