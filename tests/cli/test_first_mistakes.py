@@ -162,6 +162,16 @@ def test_no_gpu(start, command, llama):
     check_forked(arguments, "--device cuda: torch .* finds no GPU; .*--device cpu.*")
 
 
+@pytest.mark.parametrize("command", WITH_WORKERS)
+def test_too_little_memory(start, command, folder):
+    error = r"too little memory: [\d,.]+ GiB are needed for {}, and there are [\d.]+; try .*{}.*"
+    arguments = [*start(command, folder), "--max-total-tokens", 2**31 - 1]
+    edit_config(folder, num_hidden_layers=100)
+    check_forked(arguments, error.format("a KV pool", "fewer --max-total-tokens"))
+    edit_config(folder, intermediate_size=2**30)
+    check_forked(start(command, folder), error.format("the weights .*", "--quantization"))
+
+
 @pytest.mark.parametrize("command", ["chat", "bench"])
 def test_an_unreachable_gateway(command):
     with dead_address() as address:
