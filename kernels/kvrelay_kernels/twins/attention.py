@@ -47,7 +47,7 @@ class _DenseAttention:
         else:
             self.copy.copy_(kv_slots.index_select(0, self.slots))
         return F.scaled_dot_product_attention(
-            queries.reshape(self.query_shape),
+            queries.view(*self.query_shape),
             self.keys,
             self.values,
             self.mask,
@@ -73,10 +73,11 @@ def paged_attention(queries: Tensor, kv: Tensor, batch: RaggedBatch, window: int
 
     head_dim = shape[2]
     kv_slots = kv.view(-1, kv_shape[3] * head_dim)
+    queries = queries.contiguous()
     if len(plan) == 1 and plan[0].is_whole_step:
-        whole: Tensor = plan[0](queries, kv_slots).reshape(shape)
+        whole: Tensor = plan[0](queries, kv_slots).reshape_as(queries)
         return whole
-    rows = queries.reshape(-1, head_dim)
+    rows = queries.view(-1, head_dim)
     out = torch.empty_like(rows)
     for attend in plan:
         attended = attend(rows.index_select(0, attend.rows), kv_slots)

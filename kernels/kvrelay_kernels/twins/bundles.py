@@ -20,6 +20,11 @@ COPY_COST = 8  # to bring a key from the pool
 CALL_COST = 1000
 MAX_BATCH_KEYS = 1024  # a batch's copy of its keys should stay in the cache
 
+# torch's CPU attention skips hidden keys only 512 at a time, and only if it is given no mask.
+# So the queries of all but long, uncached prompts go in blocks, each with the keys that it sees.
+BLOCK_QUERIES = 128
+LONG_PROMPT = 2048
+
 
 class _Sequence(NamedTuple):
     cached_pages: bytes  # the full pages before its first query
@@ -51,17 +56,16 @@ def _sequences(batch: RaggedBatch, page_size: int, window: int | None) -> Iterat
     tiles = batch.short_tiles.tolist() + batch.long_tiles.tolist()
     all_pages = batch.pages.cpu().numpy()
     for query_start, query_len, kv_len, page_start in {tuple(tile[:4]) for tile in tiles}:
-        if query_len == 0:
-            continue
-        cached = kv_len - query_len
-        first_key = max(0, cached - window + 1) if window else 0
         pages = all_pages[page_start : page_start + -(-kv_len // page_size)]
         slots = (pages[:, None] * np.int64(page_size) + np.arange(page_size)).ravel()
-        yield _Sequence(
-            b"" if first_key else pages[: cached // page_size].tobytes(),
-            range(query_start, query_start + query_len),
-            slots[first_key:kv_len],
-        )
+        is_long_prompt = query_len == kv_len >= LONG_PROMPT and not window
+        block = query_len if is_long_prompt else BLOCK_QUERIES
+        for first in range(0, query_len, block):
+            tokens = range(query_start, query_start + query_len)[first : first + block]
+            start = kv_len - query_len + first
+            first_key = max(0, start - window + 1) if window else 0
+            cached_pages = b"" if first_key else pages[: start // page_size].tobytes()
+            yield _Sequence(cached_pages, tokens, slots[first_key : start + len(tokens)])
 
 
 def _cost(tokens: int, keys: int) -> int:

@@ -20,8 +20,11 @@ def _scalar(value: float, device: torch.device) -> Tensor:
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """A third of the cost of torch's own, which on CPU is a chain of a dozen calls."""
+    """Half the cost of torch's own, which on CPU is a chain of a dozen calls."""
     width, device = x.shape[-1], x.device
+    if x.numel() == width and x.is_cpu:  # a lone row's scale is a number, which saves two calls
+        scale = (torch.linalg.vector_norm(x).item() ** 2 / width + eps) ** -0.5
+        return torch.addcmul(_scalar(0.0, device), x, weight, value=scale)
     length = torch.linalg.vector_norm(x, 2, -1, True).hypot_(_scalar((width * eps) ** 0.5, device))
     return torch.addcdiv(_scalar(0.0, device), x * weight, length, value=width**0.5)
 
@@ -80,8 +83,8 @@ def rope_and_store(
     else:  # saturating, since torch's cast to 8 bits may give NaN beyond their range
         limit = torch.finfo(kv.dtype).max
         kv[:, step.slots] = step.keys_and_values.clamp(-limit, limit).to(kv.dtype)
-    queries: Tensor = step.queries.to(qkv.dtype, copy=True)
-    return queries
+    queries: Tensor = step.queries
+    return queries.clone() if qkv.dtype == torch.float32 else queries.to(qkv.dtype)
 
 
 def silu_and_multiply(gate_up: Tensor) -> Tensor:
