@@ -4,22 +4,37 @@ A step is packed into one int32 array, so that it reaches the device in one copy
 kernels read every length from that array, which lets one CUDA graph serve any step that fits.
 """
 
+from array import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from enum import IntEnum
+from functools import cached_property
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvrelay_kernels.tiles import (
+    LONG,
+    LONG_TILE_ROWS,
+    MAX_NESTING,
+    MIN_SHARED_KEYS,
+    MOST_SPLITS,
+    RANGE_FIELDS,
+    SHORT,
+    SHORT_TILE_ROWS,
+    TILE_FIELDS,
+    Queries,
+    TilePlan,
+    tile_plans,
+)
+
 Ints = NDArray[np.int32]
 
-# A tile is a run of one sequence's (query token, head of a KV group) rows. Its record holds
-# query_start, query_len, kv_len, page_start and first_row; a record of zeros is padding.
-TILE_FIELDS = 5
-SHORT_TILE_ROWS = 16
-LONG_TILE_ROWS = 128
+# It decides only how finely work is split, so a wrong number costs time and nothing else.
+USUAL_KV_HEADS = 8
 
 # Triton compiles another variant for a pointer that is not 16-byte aligned.
 _ALIGNMENT_INTS = 4
@@ -33,6 +48,14 @@ class Span(NamedTuple):
     pages: Sequence[int]
 
 
+class Launches(IntEnum):
+    """The last of the attention kernels that a step needs, from the most often needed."""
+
+    SHORT_TILES = 0
+    MERGE = 1
+    LONG_TILES = 2
+
+
 @dataclass(frozen=True)
 class RaggedBatch:
     """A step on the device. Padding tokens have slot -1 and belong to no tile."""
@@ -43,6 +66,11 @@ class RaggedBatch:
     short_tiles: Tensor
     long_tiles: Tensor
     pages: Tensor
+    short_ranges: Tensor
+    long_ranges: Tensor
+    members: Tensor
+    partial_starts: Tensor
+    max_partials: int
     # What the twins work out once for all layers. So a batch must not outlive its step.
     memo: dict[Hashable, Any] = field(default_factory=dict, compare=False, repr=False)
 
@@ -58,18 +86,35 @@ class SamplingBatch:
 
 @dataclass(frozen=True)
 class BatchLayout:
-    """How many tokens and tiles a packed step has room for. Its page ids come last."""
+    """How much of each thing a packed step has room for. Its page ids come last."""
 
     num_tokens: int
     num_short_tiles: int
     num_long_tiles: int
+    num_members: int = 0
+    num_partials: int = 0
 
     @classmethod
-    def for_any_step(cls, num_tokens: int, max_sequences: int, group: int) -> "BatchLayout":
-        """Room for every way of dividing up to `num_tokens` between sequences."""
-        long_sequences = min(num_tokens // cls.shortest_long_query(group), max_sequences)
-        long_tiles = long_sequences + (num_tokens * group - 1) // LONG_TILE_ROWS
-        return cls(num_tokens, min(num_tokens, max_sequences), long_tiles if long_sequences else 0)
+    def for_any_step(
+        cls, num_tokens: int, max_sequences: int, group: int, kv_heads: int = USUAL_KV_HEADS
+    ) -> "BatchLayout":
+        """Room for every way of dividing up to `num_tokens` between sequences, and those between
+        groups with a prefix each. Prefixes within prefixes get what room that leaves.
+        """
+
+        def long_tiles(most_blocks: int) -> int:
+            blocks = min(num_tokens // cls.shortest_long_query(group), most_blocks)
+            return blocks + (num_tokens * group - 1) // LONG_TILE_ROWS if blocks else 0
+
+        sequences = min(num_tokens, max_sequences)
+        short = sequences + sequences // 2
+        long = long_tiles(sequences) + long_tiles(sequences // 2)
+        short_splits = min(SHORT.tiles_to_fill_gpu(kv_heads), short * MOST_SPLITS)
+        long_splits = min(LONG.tiles_to_fill_gpu(kv_heads), long * MOST_SPLITS)
+        members = MAX_NESTING * num_tokens
+        split_rows = short_splits * SHORT_TILE_ROWS + long_splits * LONG_TILE_ROWS
+        partials = num_tokens + members + split_rows // group
+        return cls(num_tokens, short + short_splits, long + long_splits, members, partials)
 
     @staticmethod
     def shortest_long_query(group: int) -> int:
@@ -78,64 +123,93 @@ class BatchLayout:
 
     @property
     def header_size(self) -> int:
-        return self._sections()[-1].start or 0
+        return self._sections["pages"].start or 0
 
-    def _sections(self) -> list[slice]:
-        sizes = [self.num_tokens] * 3
-        sizes += [self.num_short_tiles * TILE_FIELDS, self.num_long_tiles * TILE_FIELDS]
-        starts = [0, *accumulate(size + -size % _ALIGNMENT_INTS for size in sizes)]
-        header = [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
-        return [*header, slice(starts[-1], None)]
+    @cached_property
+    def _sections(self) -> dict[str, slice]:
+        sizes = {
+            "tokens": self.num_tokens,
+            "positions": self.num_tokens,
+            "slots": self.num_tokens,
+            "short_tiles": self.num_short_tiles * TILE_FIELDS,
+            "long_tiles": self.num_long_tiles * TILE_FIELDS,
+            "short_ranges": self.num_short_tiles * RANGE_FIELDS,
+            "long_ranges": self.num_long_tiles * RANGE_FIELDS,
+            "members": self.num_members,
+            "partial_starts": self.num_tokens + 1,
+        }
+        starts = [0, *accumulate(size + -size % _ALIGNMENT_INTS for size in sizes.values())]
+        header = zip(sizes.items(), starts, strict=False)
+        sections = {name: slice(start, start + size) for (name, size), start in header}
+        return sections | {"pages": slice(starts[-1], None)}
 
-    def view(self, packed: Tensor) -> RaggedBatch:
-        tokens, positions, slots, short, long, pages = (packed[part] for part in self._sections())
-        return RaggedBatch(
-            tokens, positions, slots, short.view(-1, TILE_FIELDS), long.view(-1, TILE_FIELDS), pages
-        )
+    def view(self, packed: Tensor, launches: Launches = Launches.LONG_TILES) -> RaggedBatch:
+        """The batch has no room for the work of kernels past `launches`, so they do not run."""
+        parts = {name: packed[section] for name, section in self._sections.items()}
+        long_tiles = self.num_long_tiles if launches >= Launches.LONG_TILES else 0
+        for kind, count in (("short", self.num_short_tiles), ("long", long_tiles)):
+            for name, fields in ((f"{kind}_tiles", TILE_FIELDS), (f"{kind}_ranges", RANGE_FIELDS)):
+                parts[name] = parts[name].view(-1, fields)[:count]
+        max_partials = self.num_partials if launches >= Launches.MERGE else 0
+        return RaggedBatch(**parts, max_partials=max_partials, memo={})
+
+    def launches(self, packed: Ints) -> Launches:
+        if packed[self._sections["long_tiles"]].any():
+            return Launches.LONG_TILES
+        has_partials = packed[self._sections["partial_starts"]][-1]
+        return Launches.MERGE if has_partials else Launches.SHORT_TILES
+
+    def _holds(self, plan: TilePlan) -> bool:
+        short, long, members, partials = _room_for(plan)
+        tiles_fit = short <= self.num_short_tiles and long <= self.num_long_tiles
+        return tiles_fit and members <= self.num_members and partials <= self.num_partials
+
+
+def _room_for(plan: TilePlan) -> tuple[int, int, int, int]:
+    partials = int(plan.partial_starts[-1])
+    return len(plan.short_tiles), len(plan.long_tiles), len(plan.members), partials
 
 
 def pack_step(
-    spans: Sequence[Span], page_size: int, group: int, layout: BatchLayout | None = None
+    spans: Sequence[Span],
+    page_size: int,
+    group: int,
+    layout: BatchLayout | None = None,
+    kv_heads: int = USUAL_KV_HEADS,
 ) -> tuple[Ints, BatchLayout]:
     """Packs a step, padded to `layout` if one is given. `group` is query heads per KV head."""
-    query_lens = np.array([len(span.tokens) for span in spans])
-    kv_starts = np.array([span.start for span in spans])
-    query_starts = _starts(query_lens)
-    page_starts = _starts(np.array([len(span.pages) for span in spans]))
-    tokens = np.concatenate([span.tokens for span in spans])
-    pages = np.concatenate([span.pages for span in spans])
+    all_tokens: list[int] = []
+    all_pages = array("i")
+    sequences: list[Queries] = []
+    cached_pages = {}
+    for index, (tokens, start, pages) in enumerate(spans):
+        query_len, page_start = len(tokens), len(all_pages)
+        sequences.append((len(all_tokens), query_len, start + query_len, page_start))
+        all_tokens += tokens
+        all_pages.extend(pages)
+        if start >= MIN_SHARED_KEYS:
+            cached_pages[index] = all_pages[page_start : page_start + start // page_size].tobytes()
 
-    positions = np.repeat(kv_starts, query_lens) + _count_within(query_lens)
-    token_pages = pages[np.repeat(page_starts, query_lens) + positions // page_size]
-    slots = token_pages * page_size + positions % page_size
+    num_tokens, page_ids = len(all_tokens), np.asarray(all_pages)
+    fields = np.fromiter(chain.from_iterable(sequences), np.int64).reshape(-1, 4)
+    query_starts, query_lens, kv_lens, page_starts = fields.repeat(fields[:, 1], axis=0).T
+    positions = kv_lens - query_lens + np.arange(num_tokens) - query_starts
+    page_indices, offsets = np.divmod(positions, page_size)
+    slots = page_ids[page_starts + page_indices] * page_size + offsets
 
-    sequences = np.stack([query_starts, query_lens, kv_starts + query_lens, page_starts], axis=1)
-    is_short = query_lens < BatchLayout.shortest_long_query(group)
-    short = _tiles(sequences[is_short], group, SHORT_TILE_ROWS)
-    long = _tiles(sequences[~is_short], group, LONG_TILE_ROWS)
+    for plan in tile_plans(sequences, cached_pages, page_size, group, kv_heads):
+        layout = layout or BatchLayout(num_tokens, *_room_for(plan))
+        if layout._holds(plan):
+            break
+    else:
+        raise ValueError(f"{num_tokens} tokens of {len(spans)} sequences overflow {layout}")
 
-    layout = layout or BatchLayout(len(tokens), len(short), len(long))
-    packed = np.zeros(layout.header_size + len(pages), dtype=np.int32)
-    sections = [packed[part] for part in layout._sections()]
-    sections[2].fill(-1)
-    contents = (tokens, positions, slots, short.ravel(), long.ravel(), pages)
-    for section, values in zip(sections, contents, strict=True):
-        section[: len(values)] = values
+    packed = np.zeros(layout.header_size + len(page_ids), dtype=np.int32)
+    sections = layout._sections
+    packed[sections["slots"]] = -1
+    packed[sections["partial_starts"]] = plan.partial_starts[-1]
+    step = {"tokens": np.asarray(all_tokens), "positions": positions, "slots": slots}
+    for name, values in (step | plan._asdict() | {"pages": page_ids}).items():
+        if values.size:
+            packed[sections[name]][: values.size] = values.ravel()
     return packed, layout
-
-
-def _starts(lengths: Ints) -> Ints:
-    starts: Ints = np.cumsum(lengths) - lengths
-    return starts
-
-
-def _count_within(lengths: Ints) -> Ints:
-    """[2, 3] gives [0, 1, 0, 1, 2]."""
-    counts: Ints = np.arange(lengths.sum()) - np.repeat(_starts(lengths), lengths)
-    return counts
-
-
-def _tiles(sequences: Ints, group: int, tile_rows: int) -> Ints:
-    counts = -(-sequences[:, 1] * group // tile_rows)
-    first_rows = _count_within(counts) * tile_rows
-    return np.column_stack([np.repeat(sequences, counts, axis=0), first_rows])

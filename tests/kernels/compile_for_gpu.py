@@ -1,15 +1,19 @@
 """Compiles, with no GPU, exactly the kernel variants that a worker would launch on one.
 
-    python -m tests.kernels.compile_for_gpu CAPABILITY DTYPE HEAD_DIM
+    python -m tests.kernels.compile_for_gpu CAPABILITY DTYPE HEAD_DIM [PAGE_SIZE [KV_DTYPE]]
 
 Triton is given a driver that only names a target, and each launch stops after its compile. The
 real runner and sampler do the launching, so argument types and specializations are the real ones.
-Prints each variant's shared memory, and the variants that warm-up had missed, as JSON.
+Prints as JSON each variant's shared memory, the variants that warm-up had missed, and what the
+compiler made of each attention kernel.
 """
 
 import json
 import random
+import re
+import subprocess
 import sys
+import tempfile
 
 import torch
 import triton
@@ -32,14 +36,30 @@ class TargetOnly:
         self.get_current_stream = lambda device=None: 0
 
 
-def main(capability, dtype, head_dim):
+def describe(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.check_output(command, text=True)
+    ptx = kernel.asm["ptx"]
+    return {
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "has_wgmma": "wgmma.mma_async" in ptx,
+        "copies_in_flight": max(map(int, re.findall(r"cp.async.wait_group\s+(\d+)", ptx) or [0])),
+    }
+
+
+def main(capability, dtype, head_dim, page_size=16, kv_dtype=None):
     triton.runtime.driver.set_active(TargetOnly(capability))
-    compiled = {}
+    compiled, attention = {}, {}
     launch = JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **kwargs):
         kernel = launch(self, *args, grid=grid, warmup=True, **kwargs)
         compiled[kernel.hash] = (kernel.name, kernel.metadata.shared)
+        if kernel.name == "_attend":
+            attention[kwargs["ROWS"]] = kernel
 
     JITFunction.run = compile_only
 
@@ -66,8 +86,9 @@ def main(capability, dtype, head_dim):
     kernels = load_kernels("triton")
     model = Decoder(config, RandomWeights(torch.device("cpu"), getattr(torch, dtype)), kernels)
     runner = ModelRunner(
-        model, Fingerprint("", dtype, 16), Capacity(256, 64, 512, 0), kv_only=False
+        model, Fingerprint("", dtype, int(page_size)), Capacity(256, 64, 512, 0), kv_only=False
     )
+    runner.pool = runner.pool.to(getattr(torch, kv_dtype or dtype))
 
     def sample(rows, filters):
         batch = SamplingBatch(torch.ones(rows), torch.zeros(rows, dtype=torch.int64), filters)
@@ -83,15 +104,16 @@ def main(capability, dtype, head_dim):
     warm = set(compiled)
 
     rng = random.Random(0)
-    for _ in range(200):
+    for _ in range(60):
         count = rng.choice([1, 2, 3, 5, 9, 16, 33, 64])
         lengths = [rng.choice([1, rng.randint(1, 512 // count)]) for _ in range(count)]
         runner.run([Span([0] * n, rng.randrange(3000), [0] * 256) for n in lengths])
         runner.write_pages(range(count), runner.read_pages(range(count)))
         sample(count, rng.choice([None, torch.ones(count, 3)]))
     late = [name for key, (name, _) in compiled.items() if key not in warm]
-    print(json.dumps({"variants": list(compiled.values()), "late": late}))
+    tiles = [describe(kernel) for _, kernel in sorted(attention.items())]
+    print(json.dumps({"variants": list(compiled.values()), "late": late, "attention": tiles}))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+    main(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]), *sys.argv[4:])

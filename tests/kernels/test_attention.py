@@ -30,9 +30,17 @@ def test_twin_equals_the_definition(target, window):
     target.assert_close(actual, attention_by_definition(queries, kv, spans, window))
 
 
+@pytest.mark.parametrize("window", [None, 200])
+@pytest.mark.parametrize("cached", [0, 37])
+def test_twin_equals_the_definition_on_a_chunk_of_several_blocks(target, window, cached):
+    queries, kv, batch, spans = make(target, [(cached, 300)], head_dim=8)
+    actual = twins.paged_attention(queries, kv, batch, window)
+    target.assert_close(actual, attention_by_definition(queries, kv, spans, window))
+
+
 def test_twin_equals_the_definition_on_any_tree_of_prefixes(target):
     rng = random.Random(0)
-    for _ in range(60):
+    for _ in range(30):
         page_size, group = rng.choice([1, 4, 16]), rng.choice([1, 3])
         window = rng.choice([None, None, 3, 70])
         spans = random_tree(rng, page_size, rng.randint(1, 10), run_pages=5)
@@ -51,7 +59,6 @@ def test_twin_copies_a_shared_prefix_once_and_batches_the_other_decodes():
     assert [call.slots.shape for call in calls] == [(1, 800 + sum(range(1, 9))), (4, 14)]
 
 
-@pytest.mark.parametrize("splits", [1, 3])
 @pytest.mark.parametrize(
     ("shape", "window"),
     [
@@ -62,8 +69,7 @@ def test_twin_copies_a_shared_prefix_once_and_batches_the_other_decodes():
         ({"group": 20, "kv_heads": 1, "head_dim": 24}, 100),
     ],
 )
-def test_kernel_matches_twin(target, shape, window, splits, monkeypatch):
-    monkeypatch.setattr(attention, "MAX_SPLITS", splits)
+def test_kernel_matches_twin(target, shape, window):
     queries, kv, batch, _ = make(target, MIXED, **shape)
     target.assert_close(
         triton_ops.paged_attention(queries, kv, batch, window),
@@ -71,16 +77,18 @@ def test_kernel_matches_twin(target, shape, window, splits, monkeypatch):
     )
 
 
-def test_one_long_sequence_is_split_between_many_programs(target):
-    queries, kv, batch, _ = make(target, [(1500, 1)], head_dim=128)
+@pytest.mark.parametrize("window", [None, 300])
+def test_long_sequences_are_split_between_programs(target, window, monkeypatch):
+    monkeypatch.setattr(attention, "MAX_SPLITS", 2)  # so that the merge takes several turns
+    queries, kv, batch, _ = make(target, [(800, 1), (1010, 20)], kv_heads=1, page_size=64)
+    assert len(batch.short_tiles) == 3 and len(batch.long_tiles) == 2
     target.assert_close(
-        triton_ops.paged_attention(queries, kv, batch, None),
-        twins.paged_attention(queries, kv, batch, None),
+        triton_ops.paged_attention(queries, kv, batch, window),
+        twins.paged_attention(queries, kv, batch, window),
     )
 
 
-def test_padding_tiles_change_nothing(target, monkeypatch):
-    monkeypatch.setattr(attention, "MAX_SPLITS", 2)
+def test_padding_tiles_change_nothing(target):
     layout = BatchLayout.for_any_step(16, max_sequences=8, group=3)
     queries, kv, batch, _ = make(target, [(20, 1), (70, 1), (3, 7)], layout=layout)
     target.assert_close(

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-SHARED_MEMORY_KIB = {80: 163, 90: 227}
+SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227}
 KERNELS = {
     "_apply_masks",
     "_add_rms_norm",
@@ -20,19 +20,23 @@ KERNELS = {
 
 
 @pytest.mark.parametrize(
-    ("capability", "dtype", "head_dim"),
-    [(90, "bfloat16", 128), (90, "float32", 64), (80, "bfloat16", 128), (80, "float16", 64)],
+    ("capability", "dtype", "head_dim", "page_size", "kv_dtype"),
+    [
+        (90, "bfloat16", 128, 64, "bfloat16"),
+        (90, "float32", 64, 16, "float32"),
+        (80, "bfloat16", 128, 16, "bfloat16"),
+        (80, "float16", 64, 64, "float8_e4m3fn"),
+        pytest.param(90, "bfloat16", 128, 16, "float8_e4m3fn", marks=pytest.mark.slow),
+        pytest.param(90, "float16", 64, 16, "float16", marks=pytest.mark.slow),
+        pytest.param(89, "bfloat16", 128, 64, "bfloat16", marks=pytest.mark.slow),
+    ],
 )
-def test_every_kernel_compiles_fits_and_is_warmed_up(capability, dtype, head_dim, pytestconfig):
+def test_every_kernel_compiles_fits_and_is_warmed_up(
+    capability, dtype, head_dim, page_size, kv_dtype, pytestconfig
+):
+    arguments = map(str, (capability, dtype, head_dim, page_size, kv_dtype))
     output = subprocess.check_output(
-        [
-            sys.executable,
-            "-m",
-            "tests.kernels.compile_for_gpu",
-            f"{capability}",
-            dtype,
-            f"{head_dim}",
-        ],
+        [sys.executable, "-m", "tests.kernels.compile_for_gpu", *arguments],
         env=os.environ | {"TRITON_INTERPRET": "0"},
         cwd=pytestconfig.rootpath,
     )
@@ -40,3 +44,9 @@ def test_every_kernel_compiles_fits_and_is_warmed_up(capability, dtype, head_dim
     assert {name for name, _ in result["variants"]} == KERNELS
     assert max(shared for _, shared in result["variants"]) <= SHARED_MEMORY_KIB[capability] * 1024
     assert result["late"] == []
+    if capability == 90 and dtype != "float32":
+        short, long = result["attention"]
+        assert long["has_wgmma"]
+        assert short["spilled_bytes"] == long["spilled_bytes"] == 0
+        # The next keys and the next values are on their way while these are multiplied.
+        assert min(short["copies_in_flight"], long["copies_in_flight"]) >= 2

@@ -1,5 +1,6 @@
 """Random steps for kernel tests."""
 
+import itertools
 import random
 
 import torch
@@ -19,14 +20,14 @@ def random_step(lengths, page_size, group, device, layout=None, first_page=0):
     return on_device(spans, page_size, group, device, layout), spans, sum(counts) + 3
 
 
-def on_device(spans, page_size, group, device, layout=None):
-    packed, layout = pack_step(spans, page_size, group, layout)
+def on_device(spans, page_size, group, device, layout=None, **options):
+    packed, layout = pack_step(spans, page_size, group, layout, **options)
     return layout.view(torch.from_numpy(packed).to(device))
 
 
 def random_tree(rng, page_size, sequences, run_pages, new_tokens=(1, 1, 1, 2, 5, 9, 50)):
     """Spans as a radix cache gives them: each goes on from a part of an earlier one's prefix."""
-    free = rng.sample(range(100_000), 20_000)
+    ids = itertools.count()
     spans = []
     for _ in range(sequences):
         other = rng.choice(spans) if spans and rng.random() < 0.85 else Span([], 0, [])
@@ -34,11 +35,11 @@ def random_tree(rng, page_size, sequences, run_pages, new_tokens=(1, 1, 1, 2, 5,
         pages = other.pages[: rng.choice([cached, cached, rng.randint(0, cached)])]
         start = len(pages) * page_size + rng.choice([0, 1, run_pages]) * page_size
         start, new = start + rng.randrange(page_size), rng.choice(new_tokens)
-        pages += [free.pop() for _ in range(-(-(start + new) // page_size) - len(pages))]
+        pages += [next(ids) for _ in range(-(-(start + new) // page_size) - len(pages))]
         spans.append(Span([0] * new, start, pages))
     rng.shuffle(spans)
-    dense = {page: at for at, page in enumerate(sorted({p for each in spans for p in each.pages}))}
-    return [each._replace(pages=[dense[page] for page in each.pages]) for each in spans]
+    shuffled = rng.sample(range(count := next(ids)), count)
+    return [each._replace(pages=[shuffled[page] for page in each.pages]) for each in spans]
 
 
 def slots_of(span, page_size):

@@ -1,8 +1,8 @@
-"""Flash attention over paged KV, for a ragged batch.
+"""Flash attention over paged KV, for a ragged batch that `kvrelay_kernels.tiles` has divided.
 
 A program takes one tile and one KV head. A tile's rows are (token, head of the group) pairs laid
-end to end, so a key is read once for the whole group, whatever the group's size. When there are
-too few tiles to fill the GPU, each tile's keys are split between programs and merged afterwards.
+end to end, so a key is read once for the whole group, whatever the group's size. Which tiles share
+or split their keys is data, so a model has three kernels: short tiles, long tiles and the merge.
 """
 
 import math
@@ -12,51 +12,109 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay_kernels import batch as layout
-from kvrelay_kernels.batch import LONG_TILE_ROWS, SHORT_TILE_ROWS, RaggedBatch
+from kvrelay_kernels import tiles as layout
+from kvrelay_kernels.batch import RaggedBatch
+from kvrelay_kernels.tiles import LONG_TILE_ROWS, SHORT_TILE_ROWS
 from kvrelay_kernels.triton_ops.kv_format import decode, for_kernels
+from kvrelay_kernels.triton_ops.tile_table import Tunings, tunings_for
 
-PROGRAMS_TO_FILL_GPU = 256
-MAX_SPLITS = 16
+# A program of the merge takes this many of a token's heads, and this many splits at a time.
+MERGED_HEADS = 4
+MAX_SPLITS = 8
 
 TILE_FIELDS = tl.constexpr(layout.TILE_FIELDS)
+RANGE_FIELDS = tl.constexpr(layout.RANGE_FIELDS)
+WHOLE = tl.constexpr(layout.WHOLE)
 # Finite, so that a row whose keys are all masked gives zeros and not NaN.
 NO_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
-def _tile_rows(
-    tile: tl.tensor,
-    ROWS: tl.constexpr,
-    GROUP: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each row's token within its sequence, its index among [tokens, heads], and if it is real."""
-    rows = tl.load(tile + 4) + tl.arange(0, ROWS)
-    token = rows // GROUP
-    head = tl.program_id(1) * GROUP + rows % GROUP
-    index = (tl.load(tile) + token).to(tl.int64) * (KV_HEADS * GROUP) + head
-    return token, index, token < tl.load(tile + 1)
+def _find_pages(
+    page_table: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
+    """The page of each key from `start` on, or their one page where a page holds them all."""
+    if PAGE_SIZE % KEYS != 0:
+        start += tl.arange(0, KEYS)
+    return tl.load(page_table + tl.cast(start, tl.uint32) // PAGE_SIZE, mask=start < end, other=0)
 
 
 @triton.jit
-def _partial_rows(
-    split: tl.tensor, num_splits: tl.tensor, ROWS: tl.constexpr, KV_HEADS: tl.constexpr
-) -> tl.tensor:
-    program = (tl.program_id(0) * KV_HEADS + tl.program_id(1)) * num_splits + split
-    return program * ROWS + tl.arange(0, ROWS)
+def _accumulate(
+    peak: tl.tensor,
+    total: tl.tensor,
+    weighted: tl.tensor,
+    query: tl.tensor,
+    position: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    page_table: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    IS_MASKED: tl.constexpr,
+    SCALE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+    SLOT_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Adds keys to a running softmax. Unless masked, they fill whole blocks before every row."""
+    lanes, dims = tl.arange(0, KEYS), tl.arange(0, query.shape[1])[None, :]
+    # Pages are found a turn early. Else Triton spends half of the pipeline's depth on them.
+    page = _find_pages(page_table, begin, end, PAGE_SIZE, KEYS)
+    for start in range(begin, end, KEYS):
+        key_position = start + lanes
+        if PAGE_SIZE % KEYS == 0:
+            first = (page.to(tl.int64) * PAGE_SIZE + start % PAGE_SIZE) * SLOT_SIZE
+            offsets = lanes[:, None] * SLOT_SIZE + dims
+        else:
+            slot = page.to(tl.int64) * PAGE_SIZE + key_position.to(tl.uint32) % PAGE_SIZE
+            first, offsets = slot[:, None] * SLOT_SIZE, dims
+        page = _find_pages(page_table, start + KEYS, end, PAGE_SIZE, KEYS)
+        is_read = dims < HEAD_DIM
+        if IS_MASKED:
+            is_read &= key_position[:, None] < end
+        key = decode(tl.load(keys + first + offsets, mask=is_read, other=0), query.dtype)
+        value = decode(tl.load(values + first + offsets, mask=is_read, other=0), query.dtype)
+
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        if IS_MASKED:
+            last_seen = tl.minimum(position, end - 1)
+            scores = tl.where(key_position[None, :] <= last_seen[:, None], scores, -float("inf"))
+        if WINDOW is not None:
+            is_recent = key_position[None, :] > position[:, None] - WINDOW
+            scores = tl.where(is_recent, scores, -float("inf"))
+
+        new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SCALE)
+        decay = tl.exp2(peak - new_peak)
+        weights = tl.exp2(scores * SCALE - new_peak[:, None])
+        total = total * decay + tl.sum(weights, axis=1)
+        weighted = tl.dot(
+            weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee"
+        )
+        peak = new_peak
+    return peak, total, weighted
 
 
-@triton.jit(do_not_specialize=["num_splits"])
+@triton.jit
 def _attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     pages: tl.tensor,
     tiles: tl.tensor,
-    out: tl.tensor,
+    ranges: tl.tensor,
+    members: tl.tensor,
+    positions: tl.tensor,
+    partial_starts: tl.tensor,
+    partials: tl.tensor,
     log_sums: tl.tensor,
-    num_splits: tl.tensor,
+    out: tl.tensor,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -67,134 +125,154 @@ def _attend(
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
-    """Writes the output or, when given `log_sums`, this split's partial output."""
-    tile = tiles + tl.program_id(0) * TILE_FIELDS
-    query_len = tl.load(tile + 1)
+    kv_head = tl.program_id(0)
+    tile, key_range = (
+        tiles + tl.program_id(1) * TILE_FIELDS,
+        ranges + tl.program_id(1) * RANGE_FIELDS,
+    )
+    query_start, query_len, kv_len = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    page_table, first_row = pages + tl.load(tile + 3), tl.load(tile + 4)
+    begin, end, partial = tl.load(key_range), tl.load(key_range + 1), tl.load(key_range + 2)
     if query_len == 0:
         return
-    kv_len = tl.load(tile + 2)
-    page_table = pages + tl.load(tile + 3)
-    token, index, is_real = _tile_rows(tile, ROWS, GROUP, KV_HEADS)
-    position = kv_len - query_len + token
+
+    rows = first_row + tl.arange(0, ROWS)
+    is_real, head = rows // GROUP < query_len, kv_head * GROUP + rows % GROUP
+    at = query_start + tl.minimum(rows // GROUP, query_len - 1)
+    token = tl.load(members + ~at, mask=at < 0, other=at)
+    position = kv_len - query_len + (at - query_start)
+    if WINDOW is not None:
+        position = tl.load(positions + token)  # a shared tile's tokens each have their own window
+        begin += tl.maximum(tl.min(position) - WINDOW + 1 - begin, 0) // KEYS * KEYS
     dims = tl.arange(0, DIMS)[None, :]
     row_mask = is_real[:, None] & (dims < HEAD_DIM)
-    query = tl.load(queries + index[:, None] * HEAD_DIM + dims, mask=row_mask, other=0.0)
-
-    begin = 0
-    end = tl.minimum(tl.max(position) + 1, kv_len)
-    if WINDOW is not None:
-        begin = tl.maximum(tl.min(position) - WINDOW + 1, 0) // KEYS * KEYS
-    if log_sums is not None:
-        share = tl.cdiv(end - begin, num_splits * KEYS) * KEYS
-        begin += tl.program_id(2) * share
-        end = tl.minimum(end, begin + share)
+    offsets = (token.to(tl.int64) * (KV_HEADS * GROUP) + head)[:, None] * HEAD_DIM + dims
+    query = tl.load(queries + offsets, mask=row_mask, other=0.0)
 
     peak = tl.full([ROWS], NO_SCORE, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     weighted = tl.zeros([ROWS, DIMS], tl.float32)
-    for start in range(begin, end, KEYS):
-        key_position = start + tl.arange(0, KEYS)
-        in_range = key_position < end
-        page = tl.load(page_table + key_position // PAGE_SIZE, mask=in_range, other=0)
-        slot = page.to(tl.int64) * PAGE_SIZE + key_position % PAGE_SIZE
-        offsets = (slot * KV_HEADS + tl.program_id(1))[:, None] * HEAD_DIM + dims
-        key_mask = in_range[:, None] & (dims < HEAD_DIM)
-        key = decode(tl.load(keys + offsets, mask=key_mask, other=0), query.dtype)
-        value = decode(tl.load(values + offsets, mask=key_mask, other=0), query.dtype)
-
-        distance = position[:, None] - key_position[None, :]
-        visible = distance >= 0
-        if WINDOW is not None:
-            visible &= distance < WINDOW
-        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
-        scores = tl.where(visible, scores, -float("inf"))
-
-        new_peak = tl.maximum(peak, tl.max(scores, axis=1))
-        decay = tl.exp2(peak - new_peak)
-        weights = tl.exp2(scores - new_peak[:, None])
-        total = total * decay + tl.sum(weights, axis=1)
-        weighted = tl.dot(
-            weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee"
+    # Masks would hold up a long tile's tensor cores, so only its diagonal has them. Short tiles
+    # wait for memory and float32 for its products; one loop keeps their loads from pausing.
+    for is_masked in tl.static_range(0 if ROWS >= 64 and query.dtype != tl.float32 else 1, 2):
+        stop = end
+        if not is_masked:
+            seen_by_all = tl.minimum(end, kv_len - query_len + first_row // GROUP + 1)
+            stop = begin + tl.maximum(seen_by_all - begin, 0) // KEYS * KEYS
+        peak, total, weighted = _accumulate(
+            peak,
+            total,
+            weighted,
+            query,
+            position,
+            keys + kv_head * HEAD_DIM,
+            values + kv_head * HEAD_DIM,
+            page_table,
+            begin,
+            stop,
+            is_masked,
+            SCALE,
+            WINDOW,
+            PAGE_SIZE,
+            KEYS,
+            KV_HEADS * HEAD_DIM,
+            HEAD_DIM,
         )
-        peak = new_peak
+        begin = stop
 
     total = tl.where(total > 0, total, 1.0)
-    if log_sums is not None:
-        index = _partial_rows(tl.program_id(2), num_splits, ROWS, KV_HEADS)
+    weighted *= (1 / total)[:, None]
+    if partial == WHOLE:
+        tl.store(out + offsets, weighted, mask=row_mask)
+    else:
+        index = (tl.load(partial_starts + token) + partial).to(tl.int64) * (KV_HEADS * GROUP) + head
         tl.store(log_sums + index, peak + tl.log2(total), mask=is_real)
-    tl.store(out + index[:, None] * HEAD_DIM + dims, weighted / total[:, None], mask=row_mask)
+        tl.store(partials + index[:, None] * HEAD_DIM + dims, weighted, mask=row_mask)
 
 
-@triton.jit(do_not_specialize=["num_splits"])
+@triton.jit
 def _merge_splits(
+    partial_starts: tl.tensor,
     partials: tl.tensor,
     log_sums: tl.tensor,
-    tiles: tl.tensor,
     out: tl.tensor,
-    num_splits: tl.tensor,
-    ROWS: tl.constexpr,
-    GROUP: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    HEADS_BLOCK: tl.constexpr,
+    HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
-    tile = tiles + tl.program_id(0) * TILE_FIELDS
-    if tl.load(tile + 1) == 0:
+    """Blocks are [splits, heads, dims]. A token with no partial results has its output already."""
+    token = tl.program_id(0).to(tl.int64)
+    begin, end = tl.load(partial_starts + token), tl.load(partial_starts + token + 1)
+    if begin == end:
         return
-    _, index, is_real = _tile_rows(tile, ROWS, GROUP, KV_HEADS)
-    dims = tl.arange(0, DIMS)[None, :]
-    row_mask = is_real[:, None] & (dims < HEAD_DIM)
+    head = tl.program_id(1) * HEADS_BLOCK + tl.arange(0, HEADS_BLOCK)[None, :, None]
+    dims = tl.arange(0, DIMS)[None, None, :]
 
-    peak = tl.full([ROWS], NO_SCORE, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    merged = tl.zeros([ROWS, DIMS], tl.float32)
-    for split in range(num_splits):
-        rows = _partial_rows(split, num_splits, ROWS, KV_HEADS)
-        log_sum = tl.load(log_sums + rows, mask=is_real, other=0.0)
-        partial = tl.load(partials + rows[:, None] * HEAD_DIM + dims, mask=row_mask, other=0.0)
-        new_peak = tl.maximum(peak, log_sum)
+    peak = tl.full([1, HEADS_BLOCK, 1], NO_SCORE, tl.float32)
+    total = tl.zeros([1, HEADS_BLOCK, 1], tl.float32)
+    merged = tl.zeros([1, HEADS_BLOCK, DIMS], tl.float32)
+    for start in range(begin, end, SPLITS):
+        split = start + tl.arange(0, SPLITS)[:, None, None]
+        index, is_real = split.to(tl.int64) * HEADS + head, (split < end) & (head < HEADS)
+        log_sum = tl.load(log_sums + index, mask=is_real, other=NO_SCORE)
+        mask = is_real & (dims < HEAD_DIM)
+        partial = tl.load(partials + index * HEAD_DIM + dims, mask=mask, other=0.0)
+        new_peak = tl.maximum(peak, tl.max(log_sum, axis=0, keep_dims=True))
         decay, weight = tl.exp2(peak - new_peak), tl.exp2(log_sum - new_peak)
-        total = total * decay + weight
-        merged = merged * decay[:, None] + partial * weight[:, None]
+        total = total * decay + tl.sum(weight, axis=0, keep_dims=True)
+        merged = merged * decay + tl.sum(partial * weight, axis=0, keep_dims=True)
         peak = new_peak
-    tl.store(out + index[:, None] * HEAD_DIM + dims, merged / total[:, None], mask=row_mask)
+    target = out + (token * HEADS + head) * HEAD_DIM + dims
+    tl.store(target, merged / total, mask=(head < HEADS) & (dims < HEAD_DIM))
 
 
-def paged_attention(queries: Tensor, kv: Tensor, batch: RaggedBatch, window: int | None) -> Tensor:
-    _, _, page_size, kv_heads, head_dim = kv.shape
+def paged_attention(
+    queries: Tensor,
+    kv: Tensor,
+    batch: RaggedBatch,
+    window: int | None,
+    tunings: Tunings | None = None,
+) -> Tensor:
+    """`tunings` stands in for this GPU's row of the tile table."""
+    num_tokens, heads, head_dim = queries.shape
+    _, _, page_size, kv_heads, _ = kv.shape
+    keys, values = for_kernels(kv)
+    tunings = tunings or tunings_for(queries.element_size(), head_dim)
+    sizes = {"HEAD_DIM": head_dim, "DIMS": max(16, triton.next_power_of_2(head_dim))}
     out = torch.empty_like(queries)
-    for tiles, rows in ((batch.short_tiles, SHORT_TILE_ROWS), (batch.long_tiles, LONG_TILE_ROWS)):
+    log_sums = out.new_empty(batch.max_partials, heads, dtype=torch.float32)
+    results = batch.partial_starts, log_sums.new_empty(*log_sums.shape, head_dim), log_sums, out
+    for tiles, ranges, rows, tuning in (
+        (batch.long_tiles, batch.long_ranges, LONG_TILE_ROWS, tunings.long),
+        (batch.short_tiles, batch.short_ranges, SHORT_TILE_ROWS, tunings.short),
+    ):
         if len(tiles) == 0:
             continue
-        shape = {
-            "ROWS": rows,
-            "GROUP": queries.shape[1] // kv_heads,
-            "KV_HEADS": kv_heads,
-            "HEAD_DIM": head_dim,
-            "DIMS": max(16, triton.next_power_of_2(head_dim)),
-            "num_warps": 8 if rows == LONG_TILE_ROWS else 4,
-        }
-        # It depends on shapes alone, as all that a graph captures must.
-        num_splits = max(1, min(MAX_SPLITS, PROGRAMS_TO_FILL_GPU // (len(tiles) * kv_heads)))
-        target, log_sums = out, None
-        if num_splits > 1:
-            log_sums = out.new_empty(len(tiles) * kv_heads * num_splits * rows, dtype=torch.float32)
-            target = log_sums.new_empty(len(log_sums), head_dim)
-        _attend[len(tiles), kv_heads, num_splits](
+        _attend[kv_heads, len(tiles)](
             queries,
-            *for_kernels(kv),
+            keys,
+            values,
             batch.pages,
             tiles,
-            target,
-            log_sums,
-            num_splits,
+            ranges,
+            batch.members,
+            batch.positions,
+            *results,
             SCALE=math.log2(math.e) / math.sqrt(head_dim),
             WINDOW=window,
             PAGE_SIZE=page_size,
-            KEYS=64 if queries.element_size() == 2 else 32,
-            num_stages=3,
-            **shape,
+            KEYS=tuning.keys,
+            ROWS=rows,
+            GROUP=heads // kv_heads,
+            KV_HEADS=kv_heads,
+            num_warps=tuning.warps,
+            num_stages=tuning.stages,
+            enable_fp_fusion=True,
+            **sizes,
         )
-        if log_sums is not None:
-            _merge_splits[len(tiles), kv_heads](target, log_sums, tiles, out, num_splits, **shape)
+    # An empty grid runs nothing but still compiles, so that any warm-up step covers the merge.
+    grid = num_tokens if batch.max_partials else 0, triton.cdiv(heads, MERGED_HEADS)
+    _merge_splits[grid](*results, triton.next_power_of_2(MAX_SPLITS), MERGED_HEADS, heads, **sizes)
     return out

@@ -55,7 +55,8 @@ def _by_pages(sequence: _Sequence) -> bytes:
 def _sequences(batch: RaggedBatch, page_size: int, window: int | None) -> Iterator[_Sequence]:
     tiles = batch.short_tiles.tolist() + batch.long_tiles.tolist()
     all_pages = batch.pages.cpu().numpy()
-    for query_start, query_len, kv_len, page_start in {tuple(tile[:4]) for tile in tiles}:
+    sequences = {tuple(tile[:4]) for tile in tiles if tile[0] >= 0 and tile[1]}  # none shared
+    for query_start, query_len, kv_len, page_start in sequences:
         pages = all_pages[page_start : page_start + -(-kv_len // page_size)]
         slots = (pages[:, None] * np.int64(page_size) + np.arange(page_size)).ravel()
         is_long_prompt = query_len == kv_len >= LONG_PROMPT and not window

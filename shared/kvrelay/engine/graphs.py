@@ -1,7 +1,8 @@
 """CUDA graphs of the forward pass, one for each bucket of total tokens in a step.
 
 Lengths are read from device memory, so a bucket's graph serves any mix of sequences: decoding,
-prompt tails, or both. Sampling stays outside.
+prompt tails, or both. Sampling stays outside. In a small step even a launch that finds no work is a
+cost, so the smaller buckets also have graphs that leave out the rarer attention kernels.
 """
 
 from bisect import bisect_left
@@ -12,9 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvrelay_kernels.batch import BatchLayout, RaggedBatch
+from kvrelay_kernels.batch import BatchLayout, Ints, Launches, RaggedBatch
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, *range(48, 129, 16), *range(160, 257, 32), 320, 384, 448, 512)
+MAX_TRIMMED_TOKENS = 128
 
 # Runs a forward pass over fixed buffers. Its result is valid until any graph's next replay.
 Replay = Callable[[], Tensor]
@@ -24,6 +26,12 @@ Capture = Callable[[Replay], Replay]
 class Graph(NamedTuple):
     layout: BatchLayout
     replay: Replay
+    trimmed: tuple[Replay, ...] = ()  # by `Launches`, for steps that need only those
+
+    def replay_for(self, packed: Ints) -> Tensor:
+        """Replays the graph with the fewest launches that serves the step."""
+        launches = self.layout.launches(packed)
+        return self.trimmed[launches]() if launches < len(self.trimmed) else self.replay()
 
 
 def cuda_capture() -> Capture:
@@ -58,12 +66,16 @@ class StepGraphs:
         self.packed = torch.zeros(size, dtype=torch.int32, device=device)  # every graph's input
         self._graphs: list[Graph] = []
 
-        def run(layout: BatchLayout) -> Tensor:
-            return forward(layout.view(self.packed))
+        def run(layout: BatchLayout, launches: Launches) -> Tensor:
+            return forward(layout.view(self.packed, launches))
 
         for layout in reversed(layouts):  # largest first, so that the rest reuse its memory
             layout.view(self.packed.zero_()).slots.fill_(-1)  # a step of nothing but padding
-            self._graphs.insert(0, Graph(layout, capture(partial(run, layout))))
+            most = Launches.LONG_TILES if layout.num_long_tiles else Launches.MERGE
+            replay = capture(partial(run, layout, most))
+            fewer = list(Launches)[: most if layout.num_tokens <= MAX_TRIMMED_TOKENS else 0]
+            trimmed = tuple(capture(partial(run, layout, launches)) for launches in fewer)
+            self._graphs.insert(0, Graph(layout, replay, trimmed))
 
     def find(self, num_tokens: int) -> Graph | None:
         """The smallest graph with room for a step."""

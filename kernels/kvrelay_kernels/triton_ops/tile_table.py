@@ -1,0 +1,48 @@
+"""How the attention kernel is built for each GPU. `kvrelay bench kernels --sweep` prints rows."""
+
+from functools import cache
+from typing import NamedTuple
+
+from triton.language.target_info import current_target
+
+
+class Tuning(NamedTuple):
+    keys: int  # taken at a time: a power of two from 16 to 128
+    warps: int
+    stages: int  # the depth of the pipeline of loads
+
+
+class Tunings(NamedTuple):
+    short: Tuning
+    long: Tuning
+
+
+# Any other GPU. But for the last, these rows fit the smallest shared memory, of 99 KiB.
+OTHER = 0
+
+# By compute capability, bytes in an element of the queries, and the largest head size.
+TABLE = {
+    (90, 2, 64): Tunings(Tuning(64, 4, 4), Tuning(64, 8, 4)),
+    (90, 2, 128): Tunings(Tuning(64, 4, 3), Tuning(64, 8, 3)),
+    (90, 2, 256): Tunings(Tuning(32, 4, 3), Tuning(32, 8, 3)),
+    (80, 2, 64): Tunings(Tuning(64, 4, 3), Tuning(64, 8, 3)),
+    (80, 2, 128): Tunings(Tuning(64, 4, 3), Tuning(64, 8, 3)),
+    (OTHER, 2, 64): Tunings(Tuning(64, 4, 3), Tuning(64, 8, 3)),
+    (OTHER, 2, 128): Tunings(Tuning(64, 4, 2), Tuning(32, 8, 3)),
+    (OTHER, 2, 256): Tunings(Tuning(32, 4, 2), Tuning(16, 8, 2)),
+    (OTHER, 4, 64): Tunings(Tuning(32, 4, 3), Tuning(32, 8, 2)),
+    (OTHER, 4, 128): Tunings(Tuning(32, 4, 2), Tuning(16, 8, 2)),
+    (OTHER, 4, 256): Tunings(Tuning(16, 4, 2), Tuning(16, 8, 1)),
+}
+
+
+def table_key(element_bytes: int, head_dim: int) -> tuple[int, int, int]:
+    target = current_target()  # None in the interpreter
+    size = next((size for size in (64, 128) if head_dim <= size), 256)
+    return target.arch if target else OTHER, element_bytes, size
+
+
+@cache
+def tunings_for(element_bytes: int, head_dim: int) -> Tunings:
+    key = table_key(element_bytes, head_dim)
+    return TABLE.get(key) or TABLE[OTHER, *key[1:]]
