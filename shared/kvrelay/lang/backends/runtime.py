@@ -13,11 +13,11 @@ import msgspec
 
 from kvrelay.lang.backends.endpoint import RuntimeEndpoint
 from kvrelay.lang.errors import BackendError
-from kvrelay.options import DecodeOptions, EngineOptions, GatewayOptions
+from kvrelay.options import ClusterOptions, DecodeOptions, EngineOptions, GatewayOptions
 
 _ON_BY_DEFAULT = {
     field.name
-    for options in (DecodeOptions, EngineOptions, GatewayOptions)
+    for options in (ClusterOptions, DecodeOptions, EngineOptions, GatewayOptions)
     for field in msgspec.structs.fields(options)
     if field.default is True
 }
