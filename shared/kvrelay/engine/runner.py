@@ -59,7 +59,7 @@ class ModelRunner:
         # Of a page as it travels, with every rank's heads.
         self.page_shape = config.num_layers, 2, self.page_size, config.num_kv_heads, config.head_dim
         self.page_bytes = math.prod(self.page_shape) * self.pool.element_size()
-        self._group = heads // kv_heads
+        self._group, self._kv_heads = heads // kv_heads, kv_heads
         self.max_length = min(config.context_length, capacity.pages * self.page_size)
         self.images = tower and ImageRows(tower, model, capacity.step_tokens)
         self._kv_only = kv_only
@@ -75,7 +75,7 @@ class ModelRunner:
         num_tokens = sum(len(span.tokens) for span in spans)
         graph = self._graphs.find(num_tokens) if self._graphs and not embeddings else None
         packed, layout = pack_step(
-            spans, self.page_size, self._group, graph.layout if graph else None
+            spans, self.page_size, self._group, graph.layout if graph else None, self._kv_heads
         )
         staged = stage(packed, self.device)
         if self._graphs and graph:
@@ -85,7 +85,9 @@ class ModelRunner:
         batch = layout.view(inputs)
         if sampled is not None:
             batch.tokens.copy_(resolve_placeholders(batch.tokens, sampled))
-        return (graph.replay() if graph else self._forward(batch, embeddings))[:num_tokens]
+        return (graph.replay_for(packed) if graph else self._forward(batch, embeddings))[
+            :num_tokens
+        ]
 
     def read_pages(self, pages: Sequence[int]) -> Tensor:
         return self.model.kernels.gather_pages(self.pool, upload(pages, np.int32, self.device))
@@ -126,7 +128,7 @@ class ModelRunner:
     def capture_graphs(self, capture: Capture) -> None:
         sequences, step_tokens = self.capacity.sequences, self.capacity.step_tokens
         layouts = [
-            BatchLayout.for_any_step(num_tokens, sequences, self._group)
+            BatchLayout.for_any_step(num_tokens, sequences, self._group, self._kv_heads)
             for num_tokens in sorted({min(bucket, step_tokens) for bucket in BUCKETS})
         ]
         max_page_ids = sequences * -(-self.max_length // self.page_size)
