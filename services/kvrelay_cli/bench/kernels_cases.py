@@ -1,0 +1,265 @@
+"""The work that `kvrelay bench kernels` times: each kernel's inputs, its peer, and its least cost.
+
+Inputs are random, since zeros run faster than real data. They are made a case at a time.
+"""
+
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from kvrelay.models.codes import quantize, to_matrix
+from kvrelay.models.schemes import AS_IT_LOADS
+from kvrelay_cli.bench.kernels_timing import Call
+from kvrelay_kernels import Kernels
+from kvrelay_kernels.batch import RaggedBatch, SamplingBatch, Span, pack_step
+from kvrelay_kernels.matrix import Matrix, pack_scales
+
+CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+NORM_EPS = 1e-5
+EXPERTS, TOP_K = 8, 2
+
+
+class Step(NamedTuple):
+    """Sequences of like lengths. With `groups`, each group shares its first `prefix` keys."""
+
+    sequences: int
+    queries: int
+    keys: int
+    groups: int = 0
+    prefix: int = 0
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self[:3])) + (f"/{self.groups}x{self.prefix}" * bool(self.groups))
+
+
+@dataclass(frozen=True)
+class Setup:
+    device: torch.device
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    heads: int
+    kv_heads: int
+    head_dim: int
+    page_size: int
+    steps: tuple[Step, ...]
+    rows: tuple[int, ...]  # of the other kernels' inputs; the last is a prompt's
+    vocab_size: int
+
+    def randn(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.device, dtype=self.dtype)
+
+
+class Case(NamedTuple):
+    kernel: str
+    shape: str
+    run: Callable[[Kernels], Tensor]
+    peer: str
+    run_peer: Call
+    flops: int
+    num_bytes: int  # each input read once, and each output written once
+
+
+def attention_inputs(setup: Setup, step: Step) -> tuple[Tensor, Tensor, RaggedBatch]:
+    """Queries, one layer of a pool whose pages are shuffled, and the step."""
+    size, cached = setup.page_size, step.keys - step.queries
+    shared = step.prefix // size
+    own = -(-step.keys // size) - shared
+    count = step.groups * shared + step.sequences * own
+    free = iter(random.Random(0).sample(range(count), count))
+    prefixes = [[next(free) for _ in range(shared)] for _ in range(step.groups)] or [[]]
+    tables = [
+        prefixes[index % len(prefixes)] + [next(free) for _ in range(own)]
+        for index in range(step.sequences)
+    ]
+    spans = [Span([0] * step.queries, cached, table) for table in tables]
+    packed, layout = pack_step(spans, size, setup.heads // setup.kv_heads, None, setup.kv_heads)
+    return (
+        setup.randn(layout.num_tokens, setup.heads, setup.head_dim),
+        setup.randn(2, count, size, setup.kv_heads, setup.head_dim).to(setup.kv_dtype),
+        layout.view(torch.from_numpy(packed).to(setup.device)),
+    )
+
+
+def attention(setup: Setup) -> Iterator[Case]:
+    def case(step: Step) -> Case:
+        queries, kv, batch = attention_inputs(setup, step)
+        dense = queries.unflatten(0, (step.sequences, -1)).transpose(1, 2)
+        keys, values = setup.randn(2, step.sequences, setup.kv_heads, step.keys, setup.head_dim)
+
+        def peer() -> Tensor:
+            # Its causal mask suits only a whole prompt, so queries after cached keys go unmasked.
+            with sdpa_kernel(CUDNN_FIRST, set_priority=True):
+                return F.scaled_dot_product_attention(
+                    dense, keys, values, is_causal=step.queries == step.keys, enable_gqa=True
+                )
+
+        seen = step.sequences * step.queries * (2 * step.keys - step.queries + 1) // 2
+        read = step.sequences * (step.keys - step.prefix) + step.groups * step.prefix
+        return Case(
+            "paged_attention",
+            str(step),
+            lambda ops: ops.paged_attention(queries, kv, batch, None),
+            "dense SDPA",
+            peer,
+            4 * seen * setup.heads * setup.head_dim,
+            2 * queries.nbytes + read * kv[:, 0, 0].nbytes,
+        )
+
+    return map(case, setup.steps)
+
+
+def layers(setup: Setup) -> Iterator[Case]:
+    width = setup.heads * setup.head_dim
+
+    def norm(rows: int) -> Case:
+        x, residual, weight = setup.randn(rows, width), setup.randn(rows, width), setup.randn(width)
+        return Case(
+            "add_rms_norm",
+            f"{rows}x{width}",
+            lambda ops: ops.add_rms_norm(x, residual, weight, NORM_EPS)[0],
+            "add, rms_norm",
+            lambda: F.rms_norm(x + residual, (width,), weight, NORM_EPS),
+            0,
+            4 * x.nbytes,
+        )
+
+    def rope(rows: int) -> Case:
+        _, kv, batch = attention_inputs(setup, Step(1, rows, rows))
+        qkv = setup.randn(rows, setup.heads + 2 * setup.kv_heads, setup.head_dim)
+        cos_sin = setup.randn(rows, 2, setup.head_dim // 2).float()
+        return Case(
+            "rope_and_store",
+            "x".join(map(str, qkv.shape)),
+            lambda ops: ops.rope_and_store(qkv, kv, batch, cos_sin, None, NORM_EPS),
+            "a plain copy",
+            qkv.clone,
+            0,
+            qkv.nbytes + rows * (width * qkv.element_size() + kv[:, 0, 0].nbytes),
+        )
+
+    def silu(rows: int) -> Case:
+        gate_up = setup.randn(rows, 8 * width)
+        gate, up = gate_up.chunk(2, dim=1)
+        return Case(
+            "silu_and_multiply",
+            f"{rows}x{4 * width}",
+            lambda ops: ops.silu_and_multiply(gate_up),
+            "silu, multiply",
+            lambda: F.silu(gate) * up,
+            0,
+            3 * gate.nbytes,
+        )
+
+    return (case(rows) for case in (norm, rope, silu) for rows in setup.rows)
+
+
+def pages(setup: Setup) -> Iterator[Case]:
+    count = -(-setup.rows[-1] // setup.page_size)
+    page = setup.page_size, setup.kv_heads, setup.head_dim
+    pool = setup.randn(32, 2, 2 * count, *page).to(setup.kv_dtype)
+    ids = torch.randperm(2 * count, device=setup.device, dtype=torch.int32)[:count]
+    yield Case(
+        "gather_pages",
+        f"{count} pages, {len(pool)} layers",
+        lambda ops: ops.gather_pages(pool, ids),
+        "index_select",
+        lambda: pool.view(torch.uint8).index_select(2, ids),
+        0,
+        pool.nbytes,
+    )
+
+
+def sampling(setup: Setup) -> Iterator[Case]:
+    def case(rows: int, name: str, temperature: float, top_p: float) -> Case:
+        logits = 3 * setup.randn(rows, setup.vocab_size).float()
+        filters = logits.new_tensor([(0, top_p, 0)] * rows) if top_p < 1 else None
+        keys = torch.arange(rows, device=setup.device)
+        batch = SamplingBatch(logits.new_full((rows,), temperature), keys, filters)
+
+        def draw() -> Tensor:
+            shares = (logits.sort(descending=True).values if top_p < 1 else logits).softmax(1)
+            if top_p < 1:
+                shares = shares * (shares.cumsum(1) - shares < top_p)
+            return (shares / torch.empty_like(shares).exponential_()).argmax(1)
+
+        return Case(
+            f"sample, {name}",
+            f"{rows}x{setup.vocab_size}",
+            lambda ops: ops.sample(logits, batch),
+            "sort, draw" if top_p < 1 else "softmax, draw" if temperature else "argmax",
+            draw if temperature else partial(logits.argmax, 1),
+            0,
+            logits.nbytes,
+        )
+
+    kinds = ("greedy", 0.0, 1.0), ("plain", 1.0, 1.0), ("top-p", 1.0, 0.9)
+    return (case(rows, *kind) for rows in setup.rows[:-1] for kind in kinds)
+
+
+def _formats(weights: Tensor) -> dict[str, Matrix]:
+    """A stack of matrices in each format that it can be quantized to."""
+    formats: dict[str, Matrix] = {}
+    for name, scheme in AS_IT_LOADS.items():
+        each = [to_matrix([quantize(expert, scheme)], weights.dtype) for expert in weights]
+        stacked = {key: torch.cat([one.tensors[key] for one in each]) for key in each[0].tensors}
+        formats[name] = replace(each[0], shape=Matrix.plain(weights).shape, **stacked)  # type: ignore[arg-type]
+    return formats | {"mxfp4 packed": pack_scales(formats["mxfp4"])}
+
+
+def matmul(setup: Setup) -> Iterator[Case]:
+    width = setup.heads * setup.head_dim
+    weights = setup.randn(1, 4 * width, width) / width**0.5
+
+    def case(name: str, matrix: Matrix, rows: int) -> Case:
+        x = setup.randn(rows, width)
+        return Case(
+            f"quantized_matmul, {name}",
+            f"{rows}x{width}x{4 * width}",
+            lambda ops: ops.quantized_matmul(x, matrix),
+            "unquantized linear",
+            lambda: F.linear(x, weights[0]),
+            2 * rows * weights.numel(),
+            matrix.nbytes + 5 * x.nbytes,
+        )
+
+    return (case(*format, rows) for format in _formats(weights).items() for rows in setup.rows)
+
+
+def experts(setup: Setup) -> Iterator[Case]:
+    width = setup.heads * setup.head_dim
+    weights = [setup.randn(EXPERTS, outputs, width) / width**0.5 for outputs in (2 * width, width)]
+    gate_ups, downs = ({"plain": Matrix.plain(each)} | _formats(each) for each in weights)
+
+    def case(name: str, rows: int) -> Case:
+        x, logits = setup.randn(rows, width), setup.randn(rows, EXPERTS)
+        used = len(logits.topk(TOP_K).indices.unique())
+        routed = setup.randn(used, -(-rows * TOP_K // used), width)
+
+        def peer() -> Tensor:
+            """As if rows came sorted, and evenly divided between the experts in use."""
+            gate, up = (routed @ weights[0][:used].mT).chunk(2, dim=2)
+            return torch.bmm(F.silu(gate) * up, weights[1][:used].mT)
+
+        return Case(
+            f"mix_experts, {name}",
+            f"{rows}x{width}, {TOP_K} of {EXPERTS}",
+            lambda ops: ops.mix_experts(x, logits, gate_ups[name], downs[name], TOP_K, True),
+            "unquantized bmm",
+            peer,
+            6 * rows * TOP_K * width**2,
+            (gate_ups[name].nbytes + downs[name].nbytes) * used // EXPERTS + 2 * x.nbytes,
+        )
+
+    return (case(name, rows) for name in gate_ups for rows in setup.rows)
+
+
+FAMILIES: dict[str, Callable[[Setup], Iterator[Case]]] = {
+    each.__name__: each for each in (attention, layers, pages, sampling, matmul, experts)
+}
