@@ -21,6 +21,7 @@ from kvrelay.options import (
     JoinOptions,
     ListenOptions,
 )
+from kvrelay_cli.bench import kernels
 from kvrelay_cli.bench.command import bench
 from kvrelay_cli.bench.options import Limits, OutputOptions, PlotOptions, RequestOptions, Shape
 from kvrelay_cli.bench.plot import plot
@@ -101,6 +102,8 @@ def make_parser() -> argparse.ArgumentParser:
     command = add("bench plot", "compare saved runs in a picture", "FILE ... [--output PICTURE]")
     command.add_argument("files", metavar="FILE", nargs="+", type=Path, help="from bench --json")
     add_flags(command, PlotOptions)
+    command = add("bench kernels", "time each kernel beside its torch or cuDNN peer", "[options]")
+    kernels.add_arguments(command)
     return parser
 
 
@@ -141,6 +144,8 @@ def _run_command(args: argparse.Namespace) -> None:
                 sys.exit(REQUESTS_FAILED)
         case "bench plot":
             plot(args.files, Path(read_options(PlotOptions, args, os.environ).output))
+        case "bench kernels":
+            kernels.run(args)
         case "serve":
             serve(
                 args.model,

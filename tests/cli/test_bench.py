@@ -250,6 +250,11 @@ def test_ctrl_c_keeps_what_had_finished(tmp_path):
     assert "2 completed" in command.log and "Traceback" not in command.log
 
 
+def test_kernels_is_a_command_and_not_a_workload(kvrelay, tmp_path):
+    status, output = kvrelay("bench", "kernels", "--json", tmp_path / "absent" / "kernels.json")
+    assert status == 2 and "--json: cannot write" in output
+
+
 def test_a_plot_shows_each_runs_own_figures(bench, kvrelay, tmp_path):
     files = [tmp_path / "ours.json", tmp_path / "theirs.json"]
     with ScriptedServer() as server:
