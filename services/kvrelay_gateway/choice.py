@@ -1,7 +1,6 @@
 """One choice's output: from a worker's updates to the text and logprobs that a client sees."""
 
 import time
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -29,7 +28,7 @@ class ScoredToken(NamedTuple):
     text_offset: int
 
 
-@dataclass
+@dataclass(slots=True)
 class Delta:
     """A stretch of one choice. A whole reply is its deltas joined."""
 
@@ -60,7 +59,7 @@ class Choice:
     ) -> None:
         self.index, self.job = index, job
         self.num_tokens = 0
-        self.origins: Counter[Origin] = Counter()
+        self.origins = dict.fromkeys(Origin, 0)
         self.num_drafted = 0
         self.is_finished = False
         self.report: PromptReport | None = None
@@ -104,38 +103,36 @@ class Choice:
                 delta.scored.append(ScoredToken(token, update.logprobs[at], offset))
             if token not in sampling.stop_tokens or self._rules.keep_stop:
                 may_stop = self.num_tokens > sampling.min_tokens
-                self._sort(delta, self._stops.push(self._text.push(token), may_stop=may_stop))
-                text = delta.texts[-1]
+                text = self._stops.push(self._text.push(token), may_stop=may_stop)
+                text = self._sort(delta, text)
             delta.origins.append((origin, text))
-            if self._is_cut:
-                break
-        if update.finish_reason and not self._is_cut:
-            self._sort(delta, self._stops.push(self._text.flush()) + self._stops.flush())
-        delta.finish_reason = "stop" if self._is_cut else update.finish_reason
-        self.is_finished = delta.finish_reason is not None
-        if self.is_finished:
-            self._flush_parsers(delta)
-        return delta
+            if self._is_cut():
+                return self._finish(delta, "stop")
+        if not update.finish_reason:
+            return delta
+        self._sort(delta, self._stops.push(self._text.flush()) + self._stops.flush())
+        return self._finish(delta, "stop" if self._is_cut() else update.finish_reason)
 
-    @property
     def _is_cut(self) -> bool:
         """Whether the text has ended the reply, of which the worker knows nothing."""
-        return self._stops.is_stopped or bool(self._calls and self._calls.is_full)
+        return self._stops.is_stopped or (self._calls is not None and self._calls.is_full)
 
-    def _sort(self, delta: Delta, text: str) -> None:
-        """Into reasoning, content and tool calls."""
+    def _sort(self, delta: Delta, text: str) -> str:
+        """Into reasoning, tool calls and content, which it also returns."""
         if self._reasoning:
             thought, text = self._reasoning.push(text)
             delta.thoughts.append(thought)
-        self._sort_answer(delta, text)
+        return self._sort_answer(delta, text)
 
-    def _sort_answer(self, delta: Delta, text: str) -> None:
+    def _sort_answer(self, delta: Delta, text: str) -> str:
         if self._calls:
             text, pieces = self._calls.push(text)
             delta.calls += pieces
         delta.texts.append(text)
+        return text
 
-    def _flush_parsers(self, delta: Delta) -> None:
+    def _finish(self, delta: Delta, reason: FinishReason) -> Delta:
+        delta.finish_reason, self.is_finished = reason, True
         if self._reasoning:
             thought, text = self._reasoning.flush()
             delta.thoughts.append(thought)
@@ -144,6 +141,7 @@ class Choice:
             delta.texts.append(calls.flush())
             if delta.finish_reason == "stop" and calls.num_calls and not calls.is_in_arguments:
                 delta.finish_reason = "tool_calls"
+        return delta
 
     def _echo_prompt(self, delta: Delta, report: PromptReport) -> None:
         if self._echo is None:

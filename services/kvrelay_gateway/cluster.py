@@ -171,7 +171,8 @@ class Cluster:
         for update in updates.updates:
             if ticket := self._tickets.get(update.id):
                 self._on_update(ticket, update, now)
-                has_made_room |= bool(update.prompt or update.finish_reason or update.error)
+                if update.prompt or update.finish_reason or update.error:
+                    has_made_room = True
         if has_made_room:
             self._dispatch()
 
@@ -190,8 +191,10 @@ class Cluster:
         ticket.last_output_at = now
         self.metrics.num_generated_tokens += len(update.tokens)
         self.dispatcher.on_output(job, update.tokens)
-        has_lasted = len(job.output) - ticket.output_at_dispatch >= CLEARING_TOKENS
-        if ticket.fruitless_resumes and has_lasted:
+        if (
+            ticket.fruitless_resumes
+            and len(job.output) - ticket.output_at_dispatch >= CLEARING_TOKENS
+        ):
             ticket.fruitless_resumes = 0
             self.dispatcher.clear_suspect(job)
         if update.finish_reason:

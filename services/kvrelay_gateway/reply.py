@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Any, Self
 
@@ -13,6 +13,8 @@ from kvrelay_gateway.cluster import Cluster, Ticket
 from kvrelay_gateway.errors import ApiError
 
 logger = logging.getLogger(__name__)
+
+Send = Callable[[Delta, bool], None]
 
 
 class Reply:
@@ -27,6 +29,8 @@ class Reply:
         self._tickets = [Ticket(choice.job, partial(self._hear, choice)) for choice in choices]
         self._news: asyncio.Queue[tuple[Choice, Update | ApiError]] = asyncio.Queue()
         self._first_news: asyncio.Future[Update | ApiError] = asyncio.Future()
+        self._relay: tuple[Send, asyncio.Future[None]] | None = None  # which news goes to instead
+        self._unfinished = len(choices)
         self._error: ApiError | None = None
 
     def __enter__(self) -> Self:
@@ -56,9 +60,22 @@ class Reply:
         )
 
     def _hear(self, choice: Choice, news: Update | ApiError) -> None:
-        self._news.put_nowait((choice, news))
-        if not self._first_news.done():
-            self._first_news.set_result(news)
+        if not self._relay:
+            self._news.put_nowait((choice, news))
+            if not self._first_news.done():
+                self._first_news.set_result(news)
+            return
+        send, ended = self._relay
+        if ended.done():
+            return
+        try:
+            if delta := self._take(choice, news):
+                send(delta, not self._unfinished)
+        except Exception as error:  # it is this request's alone, and so for its task to raise
+            ended.set_exception(error)
+        else:
+            if not self._unfinished:
+                ended.set_result(None)
 
     async def wait_until_taken(self) -> None:
         if isinstance(news := await self._first_news, ApiError):
@@ -67,19 +84,32 @@ class Reply:
 
     async def deltas(self) -> AsyncIterator[tuple[Delta, bool]]:
         """Yields each delta, and whether it is the reply's last."""
-        unfinished = len(self._choices)
-        while unfinished:
-            choice, news = await self._news.get()
-            if choice.is_finished:
-                continue
-            if isinstance(news, ApiError):
-                self._error = news
-                raise news
-            delta = choice.take(news)
-            if delta.finish_reason:
-                unfinished -= 1
-                self._cluster.cancel([choice.job])  # only the gateway sees stop strings
-            yield delta, not unfinished
+        while self._unfinished:
+            if delta := self._take(*await self._news.get()):
+                yield delta, not self._unfinished
+
+    async def relay(self, send: Send) -> None:
+        """Calls `send` with all that `deltas` would yield, as it comes and with no task woken."""
+        ended: asyncio.Future[None] = asyncio.Future()
+        self._relay = send, ended
+        try:
+            while not self._news.empty():
+                self._hear(*self._news.get_nowait())
+            await ended
+        finally:
+            self._relay = None  # `send` refers to this reply, and a cycle would outlive it
+
+    def _take(self, choice: Choice, news: Update | ApiError) -> Delta | None:
+        if choice.is_finished:
+            return None
+        if isinstance(news, ApiError):
+            self._error = news
+            raise news
+        delta = choice.take(news)
+        if delta.finish_reason:
+            self._unfinished -= 1
+            self._cluster.cancel([choice.job])  # only the gateway sees stop strings
+        return delta
 
     def usage(self) -> dict[str, Any]:
         """A prompt counts once, however many choices share it."""

@@ -1,6 +1,7 @@
 """A gateway process, from start to drained."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -25,6 +26,9 @@ from kvrelay_gateway.text.tokenizer import ModelTokenizer
 logger = logging.getLogger(__name__)
 
 LISTEN_BACKLOG = 4096
+# Between collections. One step's updates pass Python's own 700, and every hundredth collection
+# walks each name in the mirror of the workers' caches.
+YOUNG_OBJECTS = 20_000
 
 
 async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> None:
@@ -33,6 +37,7 @@ async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> 
     tokenizer = ModelTokenizer(Path(spec.folder), takes_images=spec.model.image_token is not None)
     intake = Intake(spec.name, spec.model, tokenizer, spec.options)
     end_loading()
+    gc.set_threshold(YOUNG_OBJECTS)
     listener = socket.socket(fileno=spec.http_fd)
 
     def on_whole() -> None:

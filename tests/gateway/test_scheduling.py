@@ -1,7 +1,6 @@
 """The real queue, routing and books, with pretend workers and no model."""
 
 import random
-from collections import Counter
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +8,7 @@ from hypothesis import strategies as st
 
 from kvrelay.protocol.messages import CacheChanges, Load, Sampling
 from kvrelay.radix.cache import RadixCache
+from kvrelay_gateway.scheduling.chains import Chains
 from kvrelay_gateway.scheduling.dispatcher import Dispatcher
 from kvrelay_gateway.scheduling.queue import WaitingQueue
 from tests.support.jobs import PAGE, add_worker, make_job, paths
@@ -131,9 +131,9 @@ def test_no_job_starves_no_worker_is_overbooked_and_the_books_close(arrivals, rn
         if not (arrivals or waiting or running):
             break
     assert not (waiting or running or dispatcher.routes or dispatcher.num_waiting)
-    assert not dispatcher._held
+    assert not (dispatcher.held.cached or dispatcher.held.booked)
     for worker in dispatcher.workers.values():
-        assert (worker.jobs, worker.booked, worker.backlog_tokens) == (set(), Counter(), 0)
+        assert (worker.jobs, worker.booked, worker.backlog_tokens) == (set(), set(), 0)
         assert worker.load == Load()
 
 
@@ -193,3 +193,28 @@ def test_hit_rate_with_more_prefixes_than_the_pool_holds(policy, low, high):
         dispatcher.on_cache_changes(worker, cache.take_changes() or CacheChanges([], []))
         dispatcher.remove(job)
     assert low <= hits / (groups * (each - 1) * pages) <= high
+
+
+@given(st.lists(paths, max_size=12), st.randoms())
+def test_chains_hold_the_union_of_those_that_were_added_and_not_removed(arrivals, rng):
+    chains, present = Chains(), []
+    while arrivals or present:
+        if arrivals and (not present or rng.random() < 0.6):
+            present.append(names := make_job(arrivals.pop()).names)
+            new = [name for name in names if name not in chains]
+            assert chains.add_chain(names) == new
+        else:
+            chains.remove_chain(present.pop(rng.randrange(len(present))))
+        assert chains == {name for names in present for name in names}
+
+
+@given(paths, st.lists(st.integers(0, 9), max_size=30), st.integers(0, 200))
+def test_the_pages_booked_for_a_reply_keep_up_with_it(path, bursts, unused):
+    dispatcher, job = Dispatcher("lpm", 60), make_job(path)
+    job.sampling = Sampling(max_tokens=sum(bursts) + unused)
+    worker = add_worker(dispatcher, "decode-0")
+    dispatcher.submit(job)
+    list(dispatcher.dispatch(0))
+    for burst in bursts:
+        dispatcher.on_output(job, [0] * burst)
+        assert worker.private_pages == job.private_pages

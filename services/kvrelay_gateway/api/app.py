@@ -15,6 +15,7 @@ from aiohttp.typedefs import Handler
 
 from kvrelay.metrics import metrics_response
 from kvrelay_gateway.api.intake import Caller, Intake, Order
+from kvrelay_gateway.api.outbox import OUTBOX, Outbox
 from kvrelay_gateway.api.responses import json_response, send_events, send_stream, send_whole
 from kvrelay_gateway.api.shapes import Shaper
 from kvrelay_gateway.cluster import Cluster
@@ -57,6 +58,7 @@ class Api:
     def application(self) -> web.Application:
         most_bytes = self._intake.max_body_bytes
         app = web.Application(middlewares=[self._guard], client_max_size=most_bytes + 1)
+        app[OUTBOX] = Outbox()
         app.add_routes(
             [
                 web.post("/v1/chat/completions", self._chat),

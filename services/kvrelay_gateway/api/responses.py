@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import msgspec
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 
+from kvrelay_gateway.api.outbox import OUTBOX
 from kvrelay_gateway.api.shapes import Shaper
 from kvrelay_gateway.choice import Delta
 from kvrelay_gateway.errors import ApiError
@@ -46,32 +47,50 @@ async def send_whole(reply: Reply, shaper: Shaper) -> web.Response:
 async def send_stream(
     request: web.Request, reply: Reply, shaper: Shaper, *, include_usage: bool
 ) -> web.StreamResponse:
-    async def chunks() -> AsyncIterator[Any]:
-        async for delta, is_last in reply.deltas():
-            chunk = shaper.envelope([shaper.choice(delta)])
-            if is_last and not include_usage:
-                chunk["stats"] = reply.stats()
-            yield chunk
-        if include_usage:
-            yield shaper.envelope([], usage=reply.usage(), stats=reply.stats())
+    # Most of a chunk is its envelope, which need not be encoded again for each token.
+    before, _, after = _event(shaper.envelope([None])).rpartition(b"null")
 
-    return await send_events(request, shaper.id, chunks())
+    def send(delta: Delta, is_last: bool) -> None:
+        if is_last and not include_usage:
+            write(_event(shaper.envelope([shaper.choice(delta)], stats=reply.stats())))
+        else:
+            write(before + msgspec.json.encode(shaper.choice(delta)) + after)
+
+    outbox = request.app[OUTBOX]
+    async with event_stream(request, shaper.id) as response:
+        write = outbox.writer(request, response)
+        try:
+            await reply.relay(send)
+            if include_usage:
+                write(_event(shaper.envelope([], usage=reply.usage(), stats=reply.stats())))
+        finally:
+            outbox.flush()
+    return response
 
 
 async def send_events(
     request: web.Request, id: str, events: AsyncIterator[Any]
 ) -> web.StreamResponse:
-    response = web.StreamResponse(headers=EVENT_STREAM_HEADERS | {"X-Request-Id": id})
-    with suppress(ConnectionError):  # the client has left
-        await response.prepare(request)
-        try:
-            async for event in events:
-                await response.write(_event(event))
-        except ApiError as error:
-            await response.write(_event(error.body()))
-        await response.write_eof(b"data: [DONE]\n\n")
+    async with event_stream(request, id) as response:
+        async for event in events:
+            await response.write(_event(event))
     return response
 
 
+@asynccontextmanager
+async def event_stream(request: web.Request, id: str) -> AsyncIterator[web.StreamResponse]:
+    response = web.StreamResponse(headers=EVENT_STREAM_HEADERS | {"X-Request-Id": id})
+    if request.version < HttpVersion11:  # only closing can end it, whatever the client asked for
+        response.force_close()
+    with suppress(ConnectionError):  # the client has left, as the block below will find too
+        await response.prepare(request)
+    with suppress(ConnectionError):
+        try:
+            yield response
+        except ApiError as error:
+            await response.write(_event(error.body()))
+        await response.write_eof(b"data: [DONE]\n\n")
+
+
 def _event(body: Any) -> bytes:
-    return b"data: " + msgspec.json.encode(body) + b"\n\n"
+    return b"data: %b\n\n" % msgspec.json.encode(body)

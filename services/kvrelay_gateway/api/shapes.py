@@ -37,8 +37,7 @@ class Shaper:
             choice["delta" if order.stream else "message"] = self._message(delta, text)
         else:
             choice["text"] = text
-        shape_logprobs = self._chat_logprobs if order.is_chat else self._completion_logprobs
-        choice["logprobs"] = shape_logprobs(delta.scored) if order.with_logprobs else None
+        choice["logprobs"] = self._logprobs(delta.scored) if order.with_logprobs else None
         choice["finish_reason"] = delta.finish_reason
         if order.with_token_ids:
             choice["token_ids"] = delta.tokens
@@ -66,6 +65,9 @@ class Shaper:
             call |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
             function = {"name": name} | function
         return call | {"function": function}
+
+    def _logprobs(self, scored: list[ScoredToken]) -> Json:
+        return (self._chat_logprobs if self._order.is_chat else self._completion_logprobs)(scored)
 
     def _chat_logprobs(self, scored: list[ScoredToken]) -> Json:
         def entry(token: int, logprob: float) -> Json:

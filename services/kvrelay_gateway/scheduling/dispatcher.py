@@ -7,14 +7,26 @@ wait for its pages instead of computing them again.
 
 import itertools
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from kvrelay.options import Policy
 from kvrelay.protocol.messages import CacheChanges, Role
-from kvrelay_gateway.scheduling.job import Job
+from kvrelay_gateway.scheduling.chains import Chains
+from kvrelay_gateway.scheduling.job import LOOKAHEAD_TOKENS, Job
 from kvrelay_gateway.scheduling.queue import WaitingQueue
 from kvrelay_gateway.scheduling.routing import FETCH_COST, Route, choose_route, has_room
 from kvrelay_gateway.scheduling.workers import WorkerView, discount
+
+
+class HeldPages:
+    """The pages that some worker has, or soon will."""
+
+    def __init__(self) -> None:
+        self.cached: Counter[bytes] = Counter()  # by how many workers
+        self.booked = Chains()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.cached or name in self.booked
 
 
 class Dispatcher:
@@ -23,8 +35,8 @@ class Dispatcher:
     ) -> None:
         self.workers: dict[str, WorkerView] = {}  # by endpoint
         self.routes: dict[Job, Route] = {}
-        self._held: Counter[bytes] = Counter()  # over every worker's cache and bookings
-        self._queue = WaitingQueue(policy, max_overtake_seconds, self._held)
+        self.held = HeldPages()
+        self._queue = WaitingQueue(policy, max_overtake_seconds, self.held)
         self._orphans: dict[Job, None] = {}  # admitted once already, so they go first
         self._in_prompt: set[Job] = set()
         self._private_pages: dict[Job, int] = {}  # as booked
@@ -38,11 +50,6 @@ class Dispatcher:
     @property
     def has_orphans(self) -> bool:
         return bool(self._orphans)
-
-    @property
-    def held(self) -> Container[bytes]:
-        """The pages that some worker has, or soon will."""
-        return self._held
 
     def ready(self, role: Role) -> list[WorkerView]:
         return [each for each in self.workers.values() if each.info.role == role and each.is_ready]
@@ -98,7 +105,8 @@ class Dispatcher:
 
     def on_output(self, job: Job, tokens: list[int]) -> None:
         job.output += tokens
-        self._book_private(job, job.private_pages)
+        if (job.length + LOOKAHEAD_TOKENS - 1) % job.page_size < len(tokens):  # reaches a new page
+            self._book_private(job, job.private_pages)
 
     def clear_suspect(self, job: Job) -> None:
         job.is_suspect = False
@@ -117,7 +125,7 @@ class Dispatcher:
             return owed
         jobs = list(itertools.islice(itertools.chain(self._orphans, self._queue), sample))
         prompts = {id(each.names): each for each in jobs}  # one of n
-        queued = sum(each.tokens_after(each.pages_in(self._held)) for each in prompts.values())
+        queued = sum(each.tokens_after(each.pages_in(self.held)) for each in prompts.values())
         return owed + queued * self.num_waiting // len(jobs)
 
     def remove(self, job: Job) -> None:
@@ -145,14 +153,14 @@ class Dispatcher:
         stored = stored - worker.cached
         worker.cached -= evicted
         worker.cached |= stored
-        discount(self._held, evicted)
-        self._held.update(stored)
+        discount(self.held.cached, evicted)
+        self.held.cached.update(stored)
         self._queue.on_pages_held(stored)
 
     def remove_worker(self, worker: WorkerView) -> list[Job]:
         """Returns the jobs that lost their decode worker, which now wait for another."""
         del self.workers[worker.info.endpoint]
-        discount(self._held, worker.cached)
+        discount(self.held.cached, worker.cached)
         orphans = [job for job, route in self.routes.items() if route.decode is worker]
         for job in orphans:
             self.remove(job)
@@ -162,9 +170,8 @@ class Dispatcher:
     def _book(self, worker: WorkerView, job: Job, names: Sequence[bytes]) -> None:
         worker.jobs.add(job)
         worker.last_chosen = next(self._choices)
-        worker.booked.update(names)
-        self._held.update(names)
-        self._queue.on_pages_held(names)
+        worker.booked.add_chain(names)
+        self._queue.on_pages_held(self.held.booked.add_chain(names))
 
     def _book_private(self, job: Job, pages: int) -> None:
         decode, more = self.routes[job].decode, pages - self._private_pages.get(job, 0)
@@ -174,5 +181,5 @@ class Dispatcher:
 
     def _unbook(self, worker: WorkerView, job: Job, names: Sequence[bytes]) -> None:
         worker.jobs.remove(job)
-        discount(worker.booked, names)
-        discount(self._held, names)
+        worker.booked.remove_chain(names)
+        self.held.booked.remove_chain(names)

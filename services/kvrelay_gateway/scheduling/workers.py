@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 
 from kvrelay.protocol.images import SentPixels
 from kvrelay.protocol.messages import Announce, Capacity, Load, Status
+from kvrelay_gateway.scheduling.chains import Chains
 from kvrelay_gateway.scheduling.job import Job
 
 
 def discount(counts: Counter[bytes], names: Iterable[bytes]) -> None:
     """Counts each name once less. A name at zero is removed, so that `in` stays meaningful."""
-    for name in names:
-        if (count := counts.pop(name)) > 1:
-            counts[name] = count - 1
+    pop = counts.pop
+    # Not `counts[name] = ...`, which takes four times as long on a Counter as on a dict.
+    dict.update(counts, {name: left for name in names if (left := pop(name) - 1)})
 
 
 @dataclass(eq=False)
@@ -21,7 +22,7 @@ class WorkerView:
     info: Announce
     status: Status = field(default_factory=Status)
     cached: set[bytes] = field(default_factory=set)
-    booked: Counter[bytes] = field(default_factory=Counter)  # pages that it has, or soon will
+    booked: Chains = field(default_factory=Chains)  # pages that it has, or soon will
     jobs: set[Job] = field(default_factory=set)
     backlog_tokens: int = 0  # prompt tokens that it has been given and has not computed yet
     private_pages: int = 0  # of its jobs, beyond `booked`

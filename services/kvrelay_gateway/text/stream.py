@@ -12,19 +12,21 @@ class Detokenizer:
         self._vocabulary = vocabulary
         self._starts_text = starts_text
         self._skipped = vocabulary.special - vocabulary.markers if skip_special else frozenset()
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._partial = b""  # of a character
 
     def push(self, token: int) -> str:
         """The characters that this token completes."""
         if token in self._skipped:
             return ""
-        text = self._utf8.decode(self._vocabulary.bytes_of(token, self._starts_text))
-        self._starts_text = False
+        data = self._partial + self._vocabulary.bytes_of(token, self._starts_text)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._partial, self._starts_text = data[used:], False
         self.num_chars += len(text)
         return text
 
     def flush(self) -> str:
-        return self._utf8.decode(b"", final=True)
+        partial, self._partial = self._partial, b""
+        return partial.decode(errors="replace")
 
 
 class StopStrings:
