@@ -56,8 +56,7 @@ class Api:
         self._image_memory = ImageMemory()
 
     def application(self) -> web.Application:
-        most_bytes = self._intake.max_body_bytes
-        app = web.Application(middlewares=[self._guard], client_max_size=most_bytes + 1)
+        app = web.Application(middlewares=[self._guard])
         app[OUTBOX] = Outbox()
         app.add_routes(
             [
@@ -113,19 +112,7 @@ class Api:
 
     async def _read(self, request: web.Request, work: Callable[..., T], *more: object) -> T:
         """Reads the body and runs `work` on it, off the event loop."""
-        most_bytes = self._intake.max_body_bytes
-        too_large = ApiError(413, f"the body is larger than the limit of {most_bytes} bytes")
-        if (request.content_length or 0) > most_bytes:
-            raise too_large
-        try:
-            async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
-                raw = await request.read()
-        except web.HTTPRequestEntityTooLarge as error:
-            raise too_large from error
-        except TimeoutError as error:
-            raise ApiError(408, f"the body took more than {BODY_TIMEOUT_SECONDS} s") from error
-        except (web.RequestPayloadError, ConnectionError) as error:
-            raise ApiError(400, f"the body could not be read: {error}") from error
+        raw = await _read_body(request, self._intake.max_body_bytes)
         run_on = asyncio.get_running_loop().run_in_executor
         if self._intake.may_hold_images(raw):
             with self._image_memory.holding(raw):
@@ -236,6 +223,25 @@ class Api:
         if not self._cluster.is_ready:
             raise ApiError(503, "waiting for workers")
         return json_response({"status": "ready"})
+
+
+async def _read_body(request: web.Request, most_bytes: int) -> bytes:
+    """Not `request.read`, which would keep the body for as long as the request waits and runs."""
+    too_large = f"the body is larger than the limit of {most_bytes} bytes"
+    if (request.content_length or 0) > most_bytes:
+        raise ApiError(413, too_large)
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
+            while piece := await request.content.readany():
+                body += piece
+                if len(body) > most_bytes:
+                    raise ApiError(413, too_large)
+    except TimeoutError as error:
+        raise ApiError(408, f"the body took more than {BODY_TIMEOUT_SECONDS} s") from error
+    except (web.RequestPayloadError, ConnectionError) as error:
+        raise ApiError(400, f"the body could not be read: {error}") from error
+    return bytes(body)
 
 
 def _error_response(error: ApiError) -> web.Response:
