@@ -1,7 +1,12 @@
 """Prompts as clients give them (text, token ids or messages), as checked token ids."""
 
+from array import array
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
 
 from kvrelay.models.config import ModelConfig
 from kvrelay.protocol.images import Images
@@ -30,9 +35,11 @@ class Prompt(NamedTuple):
 
 
 def check_token_ids(field: str, tokens: Collection[int], vocab_size: int) -> None:
-    for token in (min(tokens), max(tokens)) if tokens else ():
-        if not 0 <= token < vocab_size:
-            raise bad_field(field, f"token id {token} is not in 0 to {vocab_size - 1}")
+    with suppress(OverflowError):  # from an id that is negative, or huge
+        if np.asarray(array("I", tokens)).max(initial=0) < vocab_size:
+            return
+    token = min(tokens) if min(tokens) < 0 else max(tokens)
+    raise bad_field(field, f"token id {token} is not in 0 to {vocab_size - 1}")
 
 
 class PromptReader:
@@ -124,9 +131,10 @@ class PromptReader:
 
 
 def _as_batch(prompt: str | list[Any]) -> list[str | list[int]]:
-    if isinstance(prompt, str) or (kinds := set(map(type, prompt))) <= {int}:
-        return [prompt]
-    if int in kinds:
+    with suppress(msgspec.ValidationError):
+        return [msgspec.convert(prompt, str | list[int])]
+    assert isinstance(prompt, list)
+    if int in map(type, prompt):
         raise bad_field("prompt", "mixes token ids with whole prompts")
     return prompt
 
