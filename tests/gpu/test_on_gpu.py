@@ -85,6 +85,37 @@ def test_bfloat16_logprobs_are_as_close_as_transformers_own(llama):
     assert (ours - exact).abs().mean() <= 2 * (theirs - exact).abs().mean()
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("page_size", [16, 64])
+@pytest.mark.parametrize("cuda_graphs", [True, False])
+def test_bfloat16_logits_behind_a_shared_prefix_are_as_close_as_transformers_own(
+    tiny, family, page_size, cuda_graphs
+):
+    """A prefix in two chunks, then tails, then decodes: split, shared and plain tiles."""
+    model, prefix, tails = tiny(family), prompt(1024), [prompt(10, seed) for seed in range(6)]
+    options = {"dtype": "bfloat16", "page_size": page_size, "cuda_graphs": cuda_graphs}
+    runner = make_runner(model.folder, device="cuda", **options)
+    pages = range(len(prefix) // page_size)
+    for start in (0, 512):
+        runner.run([Span(prefix[start : start + 512], start, pages)])
+    ours = []
+    for start, end in ((0, 7), (7, 8), (8, 9), (9, 10)):
+        spans = [
+            Span(tail[start:end], len(prefix) + start, [*pages, len(pages) + index])
+            for index, tail in enumerate(tails)
+        ]
+        ours.append(runner.model.logits(runner.run(spans)).cpu().unflatten(0, (len(tails), -1)))
+
+    @torch.no_grad()
+    def reference(dtype):
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(model.folder, dtype=dtype)
+        tokens = torch.tensor([prefix + tail for tail in tails], device="cuda")
+        return theirs.to("cuda")(tokens).logits[:, len(prefix) :].float().cpu()
+
+    exact = reference(torch.float32)
+    assert (torch.cat(ours, 1) - exact).norm() <= 2 * (reference(torch.bfloat16) - exact).norm()
+
+
 def test_the_whole_service_compiles_nothing_after_ready(llama, tmp_path):
     flags = ("--dtype", "bfloat16", "--gpu-memory-fraction", 0.4, "--max-total-tokens", 65536)
     cache = {"TRITON_CACHE_DIR": str(tmp_path)}
