@@ -30,6 +30,22 @@ NO_SCORE = tl.constexpr(-1e30)
 
 
 @triton.jit
+def _tile_rows(
+    query_start: tl.tensor,
+    query_len: tl.tensor,
+    first_row: tl.tensor,
+    members: tl.tensor,
+    ROWS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each row's token in the step, its head, and if it is real. Padding repeats the last token."""
+    rows = first_row + tl.arange(0, ROWS)
+    at = query_start + tl.minimum(rows // GROUP, query_len - 1)
+    token = tl.load(members + ~at, mask=at < 0, other=at).to(tl.int64)
+    return token, tl.program_id(0) * GROUP + rows % GROUP, rows // GROUP < query_len
+
+
+@triton.jit
 def _find_pages(
     page_table: tl.tensor,
     start: tl.tensor,
@@ -136,18 +152,14 @@ def _attend(
     if query_len == 0:
         return
 
-    rows = first_row + tl.arange(0, ROWS)
-    is_real, head = rows // GROUP < query_len, kv_head * GROUP + rows % GROUP
-    at = query_start + tl.minimum(rows // GROUP, query_len - 1)
-    token = tl.load(members + ~at, mask=at < 0, other=at)
-    position = kv_len - query_len + (at - query_start)
+    token, head, is_real = _tile_rows(query_start, query_len, first_row, members, ROWS, GROUP)
+    position = kv_len - query_len + (first_row + tl.arange(0, ROWS)) // GROUP
     if WINDOW is not None:
         position = tl.load(positions + token)  # a shared tile's tokens each have their own window
         begin += tl.maximum(tl.min(position) - WINDOW + 1 - begin, 0) // KEYS * KEYS
     dims = tl.arange(0, DIMS)[None, :]
-    row_mask = is_real[:, None] & (dims < HEAD_DIM)
-    offsets = (token.to(tl.int64) * (KV_HEADS * GROUP) + head)[:, None] * HEAD_DIM + dims
-    query = tl.load(queries + offsets, mask=row_mask, other=0.0)
+    offsets = (token * (KV_HEADS * GROUP) + head)[:, None] * HEAD_DIM + dims
+    query = tl.load(queries + offsets, mask=is_real[:, None] & (dims < HEAD_DIM), other=0.0)
 
     peak = tl.full([ROWS], NO_SCORE, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
@@ -182,8 +194,13 @@ def _attend(
 
     total = tl.where(total > 0, total, 1.0)
     weighted *= (1 / total)[:, None]
+    # Read again, so that the compiler does not hold the rows in registers all through the loops.
+    first_row = tl.load(tile + 4, volatile=True)
+    token, head, is_real = _tile_rows(query_start, query_len, first_row, members, ROWS, GROUP)
+    row_mask = is_real[:, None] & (dims < HEAD_DIM)
     if partial == WHOLE:
-        tl.store(out + offsets, weighted, mask=row_mask)
+        index = token * (KV_HEADS * GROUP) + head
+        tl.store(out + index[:, None] * HEAD_DIM + dims, weighted, mask=row_mask)
     else:
         index = (tl.load(partial_starts + token) + partial).to(tl.int64) * (KV_HEADS * GROUP) + head
         tl.store(log_sums + index, peak + tl.log2(total), mask=is_real)
