@@ -107,8 +107,8 @@ def padded(inputs: int) -> int:
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
     """From uint8 `[outputs, inputs]` to one expert's `[blocks, outputs, 16]`."""
-    outputs, inputs = codes.shape
-    fields = F.pad(codes, (0, padded(inputs) - inputs)).view(outputs, -1, 16 // bits, BLOCK_WORDS)
+    inputs = codes.shape[1]
+    fields = F.pad(codes, (0, padded(inputs) - inputs)).unflatten(1, (-1, 16 // bits, BLOCK_WORDS))
     words = torch.zeros_like(fields[:, :, 0], dtype=torch.int16)
     for index, field in enumerate(fields.unbind(2)):
         words |= field.to(torch.int16) << index * bits

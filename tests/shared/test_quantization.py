@@ -78,6 +78,12 @@ def test_activation_order_and_a_quantized_head(quantized):
     assert_like_its_oracle(quantized("gptq-act-order", "llama", "(_proj|lm_head).weight"))
 
 
+def test_a_rank_with_no_head_loads_a_checkpoint_whose_head_is_quantized(quantized):
+    folder = quantized("gptq", "llama", "lm_head").folder
+    follower, identity = load(folder, Shard(1, 2))
+    assert (len(follower.head), identity) == (0, load(folder)[1])
+
+
 def test_a_checkpoint_may_quantize_only_its_experts_and_packs_their_scales(quantized):
     model = assert_like_its_oracle(quantized("ct-mxfp4", "mixtral", r"w\d"), packed_scales=True)
     layouts = [matrix.scale_layout for layer in model.layers for matrix in layer.matrices]

@@ -7,32 +7,30 @@ from torch import Tensor
 from kvrelay_kernels.matrix import CODE_BITS, INT4_MIDDLE, Matrix, expand_scales, top_aligned_codes
 from kvrelay_kernels.twins.layers import silu_and_multiply
 
-SLAB_WEIGHTS = 2**18  # few enough to stay in a core's cache
+SLAB_WEIGHTS = 2**20  # on CPU, few enough to stay in cache
 
 
 def dequantize(matrix: Matrix, expert: int = 0, outputs: slice = slice(None)) -> Tensor:
     """Some outputs of one quantized expert, as float32 `[inputs, outputs]`."""
     codes = top_aligned_codes(matrix.values[expert, :, outputs], CODE_BITS[matrix.format])
-    scales = expand_scales(matrix, expert, outputs)
-    # Shifts are signed, so the sign stays on top as the rest becomes a float16 of the wrong bias.
-    if matrix.format == "fp8":
-        weights = codes.bitwise_right_shift_(1).bitwise_and_(-0x4080).view(torch.float16).float()
-        scales = scales * 2.0**8
-    elif matrix.format == "mxfp4":
-        weights = codes.bitwise_right_shift_(3).bitwise_and_(-0x7200).view(torch.float16).float()
-        scales = torch.exp2(scales - (127.0 - 14))
-    else:
-        weights = codes.bitwise_right_shift_(12).bitwise_and_(15).float()
+    scales = expand_scales(matrix, expert, outputs).float()[:, None]
+    if spare := len(scales) * matrix.group_size - len(codes):
+        codes = codes[:spare] if spare < 0 else F.pad(codes, (0, 0, 0, spare))
+    codes = codes.unflatten(0, (len(scales), matrix.group_size))
 
-    inputs, groups = matrix.shape[2], len(scales)
-    if spare := groups * matrix.group_size - len(weights):
-        weights = weights[:spare] if spare < 0 else F.pad(weights, (0, 0, 0, spare))
-    grouped = weights.view(groups, matrix.group_size, -1)
     if matrix.format == "int4":
-        zeros = matrix.zeros
-        grouped -= INT4_MIDDLE if zeros is None else zeros[expert, :, None, outputs].float()
-    grouped *= scales[:, None].float()
-    return weights[:inputs]
+        zeros = (
+            INT4_MIDDLE if matrix.zeros is None else matrix.zeros[expert, :, None, outputs].short()
+        )
+        weights = codes.bitwise_right_shift_(12).bitwise_and_(15).sub_(zeros)
+    # Shifts are signed, so the sign stays on top as the rest becomes a float16 of the wrong bias.
+    elif matrix.format == "fp8":
+        weights = codes.bitwise_right_shift_(1).bitwise_and_(~0x407F).view(torch.float16)
+        scales = scales * 2.0 ** (15 - 7)
+    else:
+        weights = codes.bitwise_right_shift_(3).bitwise_and_(~0x71FF).view(torch.float16)
+        scales = torch.exp2(scales - 127 + (15 - 1))
+    return weights.float().mul_(scales).flatten(0, 1)[: matrix.shape[2]]
 
 
 def _multiply(x: Tensor, matrix: Matrix, expert: int) -> Tensor:

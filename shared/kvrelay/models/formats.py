@@ -147,7 +147,7 @@ class Reader:
 def _nibbles(words: Tensor) -> Tensor:
     """Each word's, lowest first, along a new last dimension."""
     octets = words.contiguous().flatten().view(torch.uint8)
-    return torch.stack([octets & 15, octets >> 4], dim=1).view(*words.shape, -1)
+    return torch.stack([octets & 15, octets >> 4], dim=1).view(*words.shape, 2 * words.itemsize)
 
 
 def _trim(tensor: Tensor, dim: int, part: slice, size: int) -> Tensor:

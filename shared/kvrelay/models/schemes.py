@@ -31,7 +31,7 @@ class Scheme(Struct, frozen=True):
 # What --quantization makes of a plain checkpoint.
 AS_IT_LOADS = {
     "fp8": Scheme("fp8", 128),
-    "int4": Scheme("int4", 128, has_zeros=True),
+    "int4": Scheme("int4", 64, has_zeros=True),
     "mxfp4": Scheme("mxfp4", 32),
 }
 
