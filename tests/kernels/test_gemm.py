@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from kvrelay.engine.graphs import cuda_capture
 from kvrelay_kernels import triton_ops, twins
 from kvrelay_kernels.matrix import CODE_BITS, Matrix, expand_scales, pack_codes, pack_scales
-from kvrelay_kernels.triton_ops.gemm import _as_halves
+from kvrelay_kernels.triton_ops.codes import _as_halves
 from kvrelay_kernels.twins.gemm import dequantize
 from tests.kernels.conftest import Target
 
@@ -65,6 +65,7 @@ def random_experts(format, target, experts, hidden=64, wide=32):
         ("fp8", 128, False, 5, 48, 512),
         ("fp8", 192, False, 40, 7, 160),
         ("mxfp4", 32, False, 18, 130, 96),
+        ("mxfp4", 32, False, 70, 8, 32),
         ("mxfp4", 16, False, 2, 16, 48),
     ],
 )
@@ -142,8 +143,9 @@ def packed_and_unpacked(target):
 def test_packed_scales_give_the_same_bits(target, rows):
     x, logits = target.randn(rows, 64), target.randn(rows, 8)
     packed, unpacked = packed_and_unpacked(target)
-    # Float32 has only the smallest tile, which takes long to interpret over many rows.
-    for ops in (twins,) if target == ("cpu", torch.float32) else (twins, triton_ops):
+    # Many rows take long to interpret, and are left to the test of replays.
+    is_quick = target.device == "cuda" or (rows <= 8 and target.dtype == torch.float16)
+    for ops in (twins, triton_ops) if is_quick else (twins,):
         expected = ops.mix_experts(x, logits, *unpacked, 6, True)
         assert torch.equal(ops.mix_experts(x, logits, *packed, 6, True), expected)
         target.assert_close(expected, twins.mix_experts(x, logits, *unpacked, 6, True))

@@ -12,10 +12,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay_kernels.matrix import BLOCK_WORDS, INT4_MIDDLE, STEP_INPUTS, Matrix
+from kvrelay_kernels.matrix import BLOCK_WORDS, STEP_INPUTS, Matrix
+from kvrelay_kernels.triton_ops.codes import dequantize, float_scale, load_group
 
-WORDS, STEP, MIDDLE = map(tl.constexpr, (BLOCK_WORDS, STEP_INPUTS, INT4_MIDDLE))
-BOTH_HALVES = tl.constexpr(0x10001)
+WORDS, STEP = tl.constexpr(BLOCK_WORDS), tl.constexpr(STEP_INPUTS)
 
 
 class Tile(NamedTuple):
@@ -57,84 +57,6 @@ def _expert_tile(
     expert = tl.sum(is_earlier.to(tl.int32))
     first = (tl.program_id(0) - tl.sum(tl.where(is_earlier, tiles, 0))) * ROWS
     return expert, first, tl.sum(tl.where(index == expert, count, 0))
-
-
-@triton.jit
-def _move(
-    words: tl.tensor, SOURCE: tl.constexpr, TARGET: tl.constexpr, BITS: tl.constexpr
-) -> tl.tensor:
-    """`BITS` bits of each half of a word, moved from one place to another, and zeros around."""
-    moved = words << TARGET - SOURCE if TARGET >= SOURCE else words >> SOURCE - TARGET
-    return moved & ((1 << BITS) - 1 << TARGET) * BOTH_HALVES
-
-
-@triton.jit
-def _as_halves(
-    words: tl.tensor, FIELD: tl.constexpr, FORMAT: tl.constexpr, HALF: tl.constexpr
-) -> tl.tensor:
-    """A field's codes as 16-bit floats, made two at a time from bits, since conversions are slow.
-
-    An int4 code becomes the low end of a mantissa. A float keeps its own exponent's bias.
-    """
-    MANTISSA: tl.constexpr = HALF.fp_mantissa_width
-    lead: tl.constexpr = HALF.exponent_bias + MANTISSA << MANTISSA if FORMAT == "int4" else 0
-    if FORMAT == "int4":
-        both = _move(words, 4 * FIELD, 0, 4)
-    elif FORMAT == "fp8":
-        both = _move(words, 8 * FIELD + 7, 15, 1) | _move(words, 8 * FIELD, MANTISSA - 3, 7)
-    else:
-        both = _move(words, 4 * FIELD + 3, 15, 1) | _move(words, 4 * FIELD, MANTISSA - 1, 3)
-    halves = tl.interleave(both.to(tl.uint16), (both >> 16).to(tl.uint16))
-    return (halves | lead).to(HALF, bitcast=True)
-
-
-@triton.jit
-def _dequantize(
-    words: tl.tensor, scale: tl.tensor, zero: tl.tensor, FIELD: tl.constexpr, FORMAT: tl.constexpr
-) -> tl.tensor:
-    """In the dtype of `scale`, whose product is the only step that rounds."""
-    HALF: tl.constexpr = tl.bfloat16 if scale.dtype == tl.bfloat16 else tl.float16
-    codes = _as_halves(words.to(tl.uint32, bitcast=True), FIELD, FORMAT, HALF)
-    if FORMAT == "int4":
-        codes -= zero.to(HALF) + (1 << HALF.fp_mantissa_width)
-    else:
-        codes *= 2.0 ** (HALF.exponent_bias - (7 if FORMAT == "fp8" else 1))
-    return codes.to(scale.dtype) * scale
-
-
-@triton.jit
-def _load_group(
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    group: tl.tensor,
-    outputs: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    HAS_OFFSETS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Scales and zero points as they are stored, since to convert them is to wait for them."""
-    if HAS_OFFSETS:
-        scale = tl.load(scales + group * (OUTPUTS // 2) + outputs // 2)
-    else:
-        scale = tl.load(scales + group * OUTPUTS + outputs)
-    if zeros is None:
-        zero = tl.full(outputs.shape, MIDDLE, tl.uint8)
-    else:
-        zero = tl.load(zeros + group * OUTPUTS + outputs)
-    return scale, zero
-
-
-@triton.jit
-def _float_scale(
-    scale: tl.tensor, base: tl.tensor, outputs: tl.tensor, FORMAT: tl.constexpr, DTYPE: tl.constexpr
-) -> tl.tensor:
-    if base is not None:
-        scale = base + (scale.to(tl.int32) >> outputs % 2 * 4 & 15)
-    if FORMAT == "mxfp4":
-        # An exponent of 0 stands for 2**-127, which float32 holds as a subnormal.
-        scale = tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
-        if tl.bfloat16 == DTYPE:  # float16 has too few exponents
-            scale = scale.to(DTYPE)
-    return scale
 
 
 @triton.jit(do_not_specialize=["num_tokens", "num_rows", "num_x_rows"])
@@ -193,6 +115,7 @@ def _gemm(
             activations = tl.load(x_rows + inputs[:, None], mask=mask, other=0.0)
             total = tl.dot(weights, activations, total, input_precision="ieee")
     else:
+        DTYPE: tl.constexpr = x.dtype.element_ty
         FIELDS: tl.constexpr = 2 if FORMAT == "fp8" else 4
         BLOCKS: tl.constexpr = STEP // (FIELDS * WORDS)  # in a step
         GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
@@ -200,37 +123,25 @@ def _gemm(
         first_words = (expert * STEPS * BLOCKS * OUTPUTS + outputs) * (WORDS // 2)
         first_block = values + first_words[:, None] + tl.arange(0, WORDS // 2)[None, :]
         base = None if bases is None else tl.load(bases + expert).to(tl.int32)
-        next_scale, next_zero = _load_group(
-            scales,
-            zeros,
-            expert * GROUPS + begin * STEP // GROUP,
-            outputs,
-            OUTPUTS,
-            bases is not None,
-        )
+        group = expert * GROUPS + begin * STEP // GROUP
+        next_scale, next_zero = load_group(scales, zeros, base, group, outputs, OUTPUTS)
         for step in range(begin, end):
             for part in tl.static_range(STEP // WORDS):
                 start = step * STEP + part * WORDS
                 if part * WORDS % RUN == 0:
-                    scale = _float_scale(next_scale, base, outputs, FORMAT, x.dtype.element_ty)[
-                        :, None
-                    ]
+                    scale = float_scale(next_scale, base, outputs, FORMAT, DTYPE)[:, None]
                     zero = next_zero[:, None]
                     # The compiler pipelines only wide loads, so these are asked for a run ahead.
                     group = expert * GROUPS + tl.minimum((start + RUN) // GROUP, GROUPS - 1)
-                    next_scale, next_zero = _load_group(
-                        scales, zeros, group, outputs, OUTPUTS, bases is not None
-                    )
+                    next_scale, next_zero = load_group(scales, zeros, base, group, outputs, OUTPUTS)
                 if part % FIELDS == 0:
                     block = step * BLOCKS + part // FIELDS
                     words = tl.load(first_block + block * (OUTPUTS * WORDS // 2))
-                weights = _dequantize(words, scale, zero, part % FIELDS, FORMAT)
+                weights = dequantize(words, scale, zero, part % FIELDS, FORMAT)
                 inputs = start + tl.arange(0, WORDS)[:, None]
                 mask = (inputs < INPUTS) & is_real[None, :]
                 activations = tl.load(x_rows + inputs, mask=mask, other=0.0)
-                total = tl.dot(
-                    weights.to(x.dtype.element_ty), activations, total, input_precision="ieee"
-                )
+                total = tl.dot(weights.to(DTYPE), activations, total, input_precision="ieee")
 
     if shares is not None:
         total *= tl.load(shares + rows, mask=is_real, other=0.0)[None, :]
@@ -270,7 +181,7 @@ def gemm(x: Tensor, matrix: Matrix, routes: Routes | None = None, *, mix: bool =
     num_tiles = min(rows, (rows + experts * (tile.rows - 1)) // tile.rows)
     num_blocks = triton.cdiv(outputs, tile.outputs)
     most_splits = inputs // (STEP_INPUTS * MIN_STEPS_IN_SPLIT)
-    splits = max(1, min(most_splits, tile.programs // max(1, num_tiles * num_blocks)))
+    splits = max(1, min(most_splits, tile.programs // (num_tiles * num_blocks)))
 
     out = x.new_empty(rows, outputs)
     partials = x.new_empty((splits, rows, outputs) if splits > 1 else 1, dtype=torch.float32)

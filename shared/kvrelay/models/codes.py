@@ -79,7 +79,7 @@ def _int4(
 def _mxfp4(groups: Tensor) -> tuple[Tensor, Tensor]:
     # The largest weight lands in [3.5, 7), where it is nearest to 4 or 6.
     largest = groups.abs().amax(2, keepdim=True)
-    exponents = ((largest.view(torch.int32) + (1 << 21) >> 23) - 2).clamp(min=0)
+    exponents = (((largest.view(torch.int32) + (1 << 21)) >> 23) - 2).clamp(min=0)
     scaled = groups.abs().mul_(torch.exp2(127.0 - exponents))
     codes = (groups < 0).to(torch.uint8) << 3
     for below, midpoint in enumerate(E2M1_MIDPOINTS):

@@ -86,7 +86,7 @@ class Reader:
             codes = self._along_inputs(f"{stem}qweight", torch.int32, is_transposed=True)
             zeros = self._along_outputs(f"{stem}qzeros", size, IN_ORDER)
         if self._scheme.method == "gptq":  # its first version stores one less
-            zeros = zeros + 1 & 15
+            zeros = (zeros + 1) & 15
         scales = self._scales(f"{stem}scales", is_transposed=True)
         return self._int4(codes, scales, zeros, f"{stem}g_idx")
 
