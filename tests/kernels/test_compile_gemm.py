@@ -12,7 +12,7 @@ from tests.kernels.conftest import Target
 from tests.kernels.test_compile import SHARED_MEMORY_KIB
 from tests.kernels.test_gemm import random_experts
 
-EVERY_TILE = [1, 48, 100, 200, 500]
+EVERY_TILE = [1, 48, 200]
 
 
 @pytest.mark.parametrize(

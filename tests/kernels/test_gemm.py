@@ -65,7 +65,7 @@ def random_experts(format, target, experts, hidden=64, wide=32):
         ("fp8", 128, False, 5, 48, 512),
         ("fp8", 192, False, 40, 7, 160),
         ("mxfp4", 32, False, 18, 130, 96),
-        ("mxfp4", 32, False, 70, 8, 32),
+        ("mxfp4", 32, False, 130, 8, 32),
         ("mxfp4", 16, False, 2, 16, 48),
     ],
 )

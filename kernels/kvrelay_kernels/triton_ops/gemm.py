@@ -20,20 +20,15 @@ WORDS, STEP = tl.constexpr(BLOCK_WORDS), tl.constexpr(STEP_INPUTS)
 
 class Tile(NamedTuple):
     rows: int
-    outputs: int
-    warps: int
     stages: int
     programs: int  # the inputs are split until there are about this many
 
 
 # Few rows wait for memory, so they want many programs, each with many loads in flight. Many rows
 # wait for arithmetic, and want each weight dequantized seldom.
-TILES = (
-    Tile(16, 128, 4, 5, 528),
-    Tile(64, 128, 4, 4, 264),
-    Tile(128, 128, 8, 3, 132),
-    Tile(256, 128, 8, 3, 132),
-)
+TILES = Tile(16, 5, 528), Tile(64, 4, 264), Tile(128, 3, 264)
+# With fewer than 32 outputs to a warp, the compiler sends the weights through shared memory.
+TILE_OUTPUTS, WARPS = 128, 4
 MIN_STEPS_IN_SPLIT = 4
 
 
@@ -179,7 +174,7 @@ def gemm(x: Tensor, matrix: Matrix, routes: Routes | None = None, *, mix: bool =
     tile = next((each for each in tiles if rows <= each.rows * experts), tiles[-1])
     # Each expert that is chosen may end on a tile that it does not fill.
     num_tiles = min(rows, (rows + experts * (tile.rows - 1)) // tile.rows)
-    num_blocks = triton.cdiv(outputs, tile.outputs)
+    num_blocks = triton.cdiv(outputs, TILE_OUTPUTS)
     most_splits = inputs // (STEP_INPUTS * MIN_STEPS_IN_SPLIT)
     splits = max(1, min(most_splits, tile.programs // (num_tiles * num_blocks)))
 
@@ -206,9 +201,9 @@ def gemm(x: Tensor, matrix: Matrix, routes: Routes | None = None, *, mix: bool =
         INPUTS=inputs,
         EXPERTS_BLOCK=triton.next_power_of_2(experts),
         ROWS=tile.rows,
-        OUTPUTS_BLOCK=tile.outputs,
+        OUTPUTS_BLOCK=TILE_OUTPUTS,
         num_stages=tile.stages,
-        num_warps=tile.warps,
+        num_warps=WARPS,
     )
     if splits == 1 and not mix:
         return out
