@@ -4,8 +4,8 @@ python -m benchmarks.quantization HuggingFaceTB/SmolLM2-135M-Instruct
 python -m benchmarks.quantization FOLDER --dummy --formats plain int4
 
 It runs one decode worker's model in this process, on a GPU if there is one. A step is the forward
-pass and the logits, in CUDA graphs where a worker would use them. The KV pool takes what the weights
-leave of a GPU, and has a fixed size on CPU.
+pass and the logits, in CUDA graphs where a worker would use them. The KV pool takes what the
+weights leave of a GPU, and has a fixed size on CPU.
 """
 
 import argparse
@@ -57,7 +57,7 @@ def perplexity(runner: ModelRunner, tokens: list[int]) -> float:
 
 
 def tokens_per_second(runner: ModelRunner, tokens: list[int], streams: int, steps: int) -> float:
-    """The median of several runs. Each stream reads its own text, and so chooses its own experts."""
+    """The median of several runs. Each stream reads its own text, and so has its own experts."""
     texts = [tokens[stream * WINDOW : (stream + 1) * WINDOW] for stream in range(streams)]
     tables = [pages(runner, stream) for stream in range(streams)]
     for text, table in zip(texts, tables, strict=True):
@@ -97,7 +97,7 @@ def main() -> None:
     if len(tokens) < (needed := max(STREAMS) * WINDOW):
         parser.error(f"the text has {len(tokens)} tokens, and {needed} are needed")
 
-    speed_names = [f"Tokens/s, {streams} streams" for streams in STREAMS]
+    speed_names = [f"Tokens/s at {streams}" for streams in STREAMS]
     print(
         "| "
         + " | ".join(["Format", "Weights, MiB", "KV tokens", "Perplexity", *speed_names])

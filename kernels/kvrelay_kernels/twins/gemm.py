@@ -23,14 +23,14 @@ def dequantize(matrix: Matrix, expert: int = 0, outputs: slice = slice(None)) ->
             INT4_MIDDLE if matrix.zeros is None else matrix.zeros[expert, :, None, outputs].short()
         )
         weights = codes.bitwise_right_shift_(12).bitwise_and_(15).sub_(zeros)
-    # Shifts are signed, so the sign stays on top as the rest becomes a float16 of the wrong bias.
     elif matrix.format == "fp8":
+        # The shift is signed, so the sign stays on top of a float16 that has the wrong bias.
         weights = codes.bitwise_right_shift_(1).bitwise_and_(~0x407F).view(torch.float16)
         scales = scales * 2.0 ** (15 - 7)
     else:
         weights = codes.bitwise_right_shift_(3).bitwise_and_(~0x71FF).view(torch.float16)
         scales = torch.exp2(scales - 127 + (15 - 1))
-    return weights.float().mul_(scales).flatten(0, 1)[: matrix.shape[2]]
+    return torch.flatten(weights.float().mul_(scales), 0, 1)[: matrix.shape[2]]
 
 
 def _multiply(x: Tensor, matrix: Matrix, expert: int) -> Tensor:
