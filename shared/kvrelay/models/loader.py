@@ -40,16 +40,13 @@ class Loader:
         name, expert = projection.name, projection.expert
         if self._checkpoint and self.is_quantized(name):
             codes, dtype = self._codes(projection), self._checkpoint.dtype
-            weights = dequantize(to_matrix([codes], dtype)).T.to(dtype)
-            return (
-                weights if codes.order is None else weights[:, codes.order.argsort()]
-            ).contiguous()
+            columns = slice(None) if codes.order is None else codes.order.argsort()
+            return dequantize(to_matrix([codes], dtype))[columns].T.to(dtype).contiguous()
         part = projection.rows, projection.columns
         if expert is None:
             return load_part(self.weights, name, *projection.shape, part=part)
-        return load_part(
-            self.weights, name, *projection.shape, part=(slice(expert, expert + 1), *part)
-        )[0]
+        in_stack = slice(expert, expert + 1), *part
+        return load_part(self.weights, name, *projection.shape, part=in_stack)[0]
 
     def fused(self, projections: Sequence[Projection]) -> tuple[Matrix, Tensor | None]:
         """A stack of one, and the order in which it takes its inputs, if not their own."""
