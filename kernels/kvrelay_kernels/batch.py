@@ -26,6 +26,7 @@ from kvrelay_kernels.tiles import (
     SHORT,
     SHORT_TILE_ROWS,
     TILE_FIELDS,
+    WHOLE,
     Queries,
     TilePlan,
     tile_plans,
@@ -38,6 +39,7 @@ USUAL_KV_HEADS = 8
 
 # Triton compiles another variant for a pointer that is not 16-byte aligned.
 _ALIGNMENT_INTS = 4
+_NOT_GIVEN = Tensor()
 
 
 class Span(NamedTuple):
@@ -66,13 +68,23 @@ class RaggedBatch:
     short_tiles: Tensor
     long_tiles: Tensor
     pages: Tensor
-    short_ranges: Tensor
-    long_ranges: Tensor
-    members: Tensor
-    partial_starts: Tensor
-    max_partials: int
+    # A batch that is made without these divides no keys: each tile has all of its sequence's.
+    short_ranges: Tensor = _NOT_GIVEN
+    long_ranges: Tensor = _NOT_GIVEN
+    members: Tensor = _NOT_GIVEN
+    partial_starts: Tensor = _NOT_GIVEN
+    max_partials: int = 0
     # What the twins work out once for all layers. So a batch must not outlive its step.
     memo: dict[Hashable, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if self.partial_starts is not _NOT_GIVEN:
+            return
+        unused = self.tokens.new_zeros(len(self.tokens) + 1)
+        vars(self).update(members=unused, partial_starts=unused)
+        for name, tiles in (("short_ranges", self.short_tiles), ("long_ranges", self.long_tiles)):
+            ranges = vars(self)[name] = tiles.new_zeros(len(tiles), RANGE_FIELDS)
+            ranges[:, 1], ranges[:, 2] = tiles[:, 2], WHOLE
 
 
 @dataclass(frozen=True)

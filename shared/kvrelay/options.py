@@ -46,7 +46,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
         flag("quantize a plain checkpoint as it loads; by default, as the checkpoint says"),
     ] = None
     packed_scales: Annotated[
-        bool, flag("hold MXFP4 experts' scales in half the bytes, wherever that is exact")
+        bool, flag("hold MXFP4 scales in half the bytes, wherever that is exact")
     ] = False
     kernels: Annotated[
         Literal["auto", "triton", "torch"], flag("auto is Triton on a GPU and torch on CPU")

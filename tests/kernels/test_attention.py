@@ -3,7 +3,7 @@ import random
 import pytest
 
 from kvrelay_kernels import triton_ops, twins
-from kvrelay_kernels.batch import BatchLayout, Span
+from kvrelay_kernels.batch import BatchLayout, RaggedBatch, Span
 from kvrelay_kernels.triton_ops import attention
 from kvrelay_kernels.twins.bundles import plan_calls
 from tests.support.kernels import (
@@ -36,6 +36,13 @@ def test_twin_equals_the_definition_on_a_chunk_of_several_blocks(target, window,
     queries, kv, batch, spans = make(target, [(cached, 300)], head_dim=8)
     actual = twins.paged_attention(queries, kv, batch, window)
     target.assert_close(actual, attention_by_definition(queries, kv, spans, window))
+
+
+def test_a_batch_of_tiles_alone_divides_no_keys(target):
+    queries, kv, full, spans = make(target, MIXED)
+    fields = full.tokens, full.positions, full.slots, full.short_tiles, full.long_tiles, full.pages
+    actual = triton_ops.paged_attention(queries, kv, RaggedBatch(*fields), None)
+    target.assert_close(actual, attention_by_definition(queries, kv, spans, None))
 
 
 def test_twin_equals_the_definition_on_any_tree_of_prefixes(target):

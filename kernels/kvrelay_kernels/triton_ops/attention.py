@@ -18,6 +18,7 @@ from kvrelay_kernels.tiles import LONG_TILE_ROWS, SHORT_TILE_ROWS
 from kvrelay_kernels.triton_ops.kv_format import decode, for_kernels
 from kvrelay_kernels.triton_ops.tile_table import Tunings, tunings_for
 
+PROGRAMS_TO_FILL_GPU = layout.LONG.programs_to_fill_gpu
 # A program of the merge takes this many of a token's heads, and this many splits at a time.
 MERGED_HEADS = 4
 MAX_SPLITS = 8

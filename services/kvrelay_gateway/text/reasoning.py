@@ -30,6 +30,8 @@ class ReasoningSplitter:
 
     def push(self, text: str) -> tuple[str, str]:
         """Returns more reasoning, and more of the answer."""
+        if self._part is _Part.ANSWER and not self._drops_newlines:
+            return "", text
         text, self._held, thought = self._held + text, "", ""
         if self._part is _Part.UNDECIDED:
             if (start := text.lstrip()).startswith(THINK_OPEN):

@@ -109,21 +109,14 @@ class ModelRunner:
             self.images.warm_up()
 
     def warm_up_steps(self, most_tokens: int) -> list[list[Span]]:
-        """Steps with the fewest and the most tiles of each kind, since few tiles split their KV."""
+        """Steps with short and long tiles, and with each size of tile for the products."""
 
         def span(length: int) -> Span:
             length = min(length, most_tokens, self.max_length)
             return Span([0] * length, 0, [0] * -(-length // self.page_size))
 
-        shortest_long = BatchLayout.shortest_long_query(self._group)
-        steps = [
-            [span(length)] * count
-            for length in (1, shortest_long)
-            for count in (1, max(1, most_tokens // length))
-        ]
-        # Products with quantized weights and experts choose their tiles by the number of rows.
-        steps += [[span(1)] * 2**power for power in range(5, most_tokens.bit_length())]
-        return [*steps, [span(most_tokens)]]
+        decodes = [[span(1)] * 2**power for power in range(most_tokens.bit_length())]
+        return [*decodes, [span(BatchLayout.shortest_long_query(self._group))], [span(most_tokens)]]
 
     def capture_graphs(self, capture: Capture) -> None:
         sequences, step_tokens = self.capacity.sequences, self.capacity.step_tokens

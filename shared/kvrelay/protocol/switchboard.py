@@ -5,6 +5,7 @@ instead: it delivers everything in order until it ends, and its end is reported 
 """
 
 import asyncio
+import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 Receiver = Callable[[Peer, Message | PeerGone, memoryview | None], None]
 
 MAX_SOCKETS = 2**14  # each dialled peer takes three, and ZeroMQ's own limit is 1,023
+READ_BURST = 8  # messages in one turn of the loop, so that a backlog of steps can be sent as one
 
 
 class _Dialled(NamedTuple):
@@ -152,7 +154,7 @@ class Switchboard:
         self._receiver(peer, PeerGone(), None)
 
     async def _read(self, socket: zmq.asyncio.Socket, endpoint: str | None) -> None:
-        while True:
+        for count in itertools.count(1):
             frames = await socket.recv_multipart(copy=False)
             peer = endpoint or frames.pop(0).bytes
             if endpoint is None:
@@ -166,7 +168,8 @@ class Switchboard:
                     self._receiver(peer, message, frames[1].buffer if frames[1:] else None)
                 except Exception:
                     logger.exception("could not handle a %s message", type(message).__name__)
-            await asyncio.sleep(0)  # a backlog is received without ever yielding to the loop
+            if count % READ_BURST == 0 or socket.closed:
+                await asyncio.sleep(0)  # a backlog is received without ever yielding to the loop
 
 
 async def _let_reader_finish(socket: zmq.asyncio.Socket) -> None:
