@@ -9,7 +9,7 @@ set pace, and a gateway that falls behind puts several chunks in one write. Each
 the cache, and evicts another from both workers.
 
 The rate for each second of the gateway's CPU time, that of all its threads and of the kernel's work
-for it, holds on a busy machine too. The rate by the clock needs two free cores.
+for it, suffers less from a busy machine. The rate by the clock needs two free cores.
 """
 
 import argparse

@@ -76,7 +76,8 @@ function workerRow({ id, host, state, running, slots, backlog_tokens, pages }, p
     bar(["", share(pages.pinned)], [".idle", share(pages.cached)]),
   );
   row.title =
-    `On ${host}: ${running} of ${slots} slots, ${plural(backlog_tokens, "prompt token")} owed. ` +
+    `${id} on ${host}: ${running} of ${slots} slots, ` +
+    `${plural(backlog_tokens, "prompt token")} owed. ` +
     `Of ${tokens(pages.total)} tokens, ${tokens(pages.pinned)} are in use ` +
     `and ${tokens(pages.cached)} cached.`;
   return row;
