@@ -22,8 +22,9 @@ logger = logging.getLogger(__name__)
 
 # Defaults that must be set before torch is imported; the operator's own environment wins.
 ENVIRONMENT = {
-    # Workers share the cores: an OpenMP thread that spins for long starves the other worker.
-    "GOMP_SPINCOUNT": "2000",
+    # An OpenMP thread should spin from one product to the next, but not so long that it starves
+    # the other worker on the same cores.
+    "GOMP_SPINCOUNT": "10000",
     "TOKENIZERS_PARALLELISM": "false",  # the gateway brings its own threads
     "TRANSFORMERS_VERBOSITY": "error",
 }

@@ -18,7 +18,7 @@ Indices = NDArray[np.int64]
 # Costs measured on CPU, in units of one token's attention to one key.
 COPY_COST = 8  # to bring a key from the pool
 CALL_COST = 1000
-MAX_BATCH_KEYS = 1024  # a batch's copy of its keys should stay in the cache
+MAX_BATCH_KEYS = 4096  # a batch's copy of its keys should stay in the cache
 
 # torch's CPU attention skips hidden keys only 512 at a time, and only if it is given no mask.
 # So the queries of all but long, uncached prompts go in blocks, each with the keys that it sees.
