@@ -13,6 +13,7 @@ def run(arguments, log, fault, environment):
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     os.environ.update(environment)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would ignore it
     sys.argv = ["kvrelay", *arguments]
     if fault:
         globals()[fault]()

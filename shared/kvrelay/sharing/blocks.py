@@ -64,7 +64,7 @@ class Blocks:
             return torch.frombuffer(mmap.mmap(descriptor, nbytes), dtype=torch.uint8)
         torch.cuda.current_stream().query()  # gives this thread the device's context
         mapping = cuda.Mapping(descriptor, nbytes, self._gpu, writable=writable)
-        return torch.as_tensor(mapping, device=self._device)
+        return torch.as_tensor(mapping, device=torch.device("cuda", self._gpu))
 
 
 class SharedWeights:
