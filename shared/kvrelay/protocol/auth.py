@@ -10,6 +10,7 @@
 
 import hmac
 from collections.abc import Coroutine
+from typing import Any
 
 import zmq
 import zmq.asyncio
@@ -31,7 +32,7 @@ class Credentials(Struct, frozen=True):
         """Equal only between services whose handshakes would succeed."""
         return hmac.digest(self._derive(f"lease, encrypted: {self.is_encrypted}"), data, "sha256")
 
-    def require_on(self, listener: zmq.asyncio.Socket) -> None:
+    def require_on(self, listener: zmq.Socket[Any]) -> None:
         listener.zap_domain = _USERNAME
         if self.is_encrypted:
             listener.curve_secretkey = self._curve_secret()
@@ -39,7 +40,7 @@ class Credentials(Struct, frozen=True):
         else:
             listener.plain_server = True
 
-    def present_on(self, dialler: zmq.asyncio.Socket) -> None:
+    def present_on(self, dialler: zmq.Socket[Any]) -> None:
         if self.is_encrypted:
             dialler.curve_secretkey = self._curve_secret()
             dialler.curve_publickey = dialler.curve_serverkey = self._curve_public()

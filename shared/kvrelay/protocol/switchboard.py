@@ -5,11 +5,11 @@ instead: it delivers everything in order until it ends, and its end is reported 
 """
 
 import asyncio
-import itertools
 import logging
 from collections import Counter
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import zmq
 import zmq.asyncio
@@ -17,6 +17,8 @@ from zmq.utils.monitor import parse_monitor_message
 
 from kvrelay.protocol.addresses import join_address
 from kvrelay.protocol.auth import NO_SECRET, Credentials, answer_handshakes
+from kvrelay.protocol.line import READ_BURST as READ_BURST
+from kvrelay.protocol.line import Line
 from kvrelay.protocol.messages import MAX_FRAME_BYTES, Message, Peer, PeerGone, decode, encode
 
 logger = logging.getLogger(__name__)
@@ -24,13 +26,12 @@ logger = logging.getLogger(__name__)
 Receiver = Callable[[Peer, Message | PeerGone, memoryview | None], None]
 
 MAX_SOCKETS = 2**14  # each dialled peer takes three, and ZeroMQ's own limit is 1,023
-READ_BURST = 8  # messages in one turn of the loop, so that a backlog of steps can be sent as one
 
 
 class _Dialled(NamedTuple):
-    socket: zmq.asyncio.Socket
+    line: Line
     monitor: zmq.asyncio.Socket
-    tasks: list[asyncio.Task[None]]
+    watching: asyncio.Task[None]
 
 
 class Switchboard:
@@ -52,62 +53,61 @@ class Switchboard:
         self._patience_ms = min(max(1, round(1000 * patience)), 2**31 - 1)
         self._context = zmq.asyncio.Context(threads)
         self._context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
-        self._router = self._new_socket(zmq.ROUTER)
-        self._router.router_mandatory = True
+        self._router: Line | None = None
         self._listening: list[asyncio.Task[None]] = []
         self._callers: set[int] = set()  # descriptors of connections that have sent a message
         self._dialled: dict[str, _Dialled] = {}
 
     def listen(self, host: str, fd: int | None = None, port: int = 0) -> str:
         """Listens on `port`, a free port, or the listening socket `fd`. Returns the endpoint."""
+        socket = self._new_socket(zmq.ROUTER)
+        socket.router_mandatory = True
         if fd is not None:
-            self._router.use_fd = fd
+            socket.use_fd = fd
         jobs = []
         if self._credentials.secret:
-            self._credentials.require_on(self._router)
+            self._credentials.require_on(socket)
             jobs.append(answer_handshakes(self._context, self._credentials))
-        monitor = self._router.get_monitor_socket(zmq.EVENT_DISCONNECTED)
-        jobs += self._read(self._router, None), self._count_rejected(monitor)
+        self._router = Line(socket, self._hear_caller)
+        jobs.append(self._count_rejected(self._router, _monitor(socket, zmq.EVENT_DISCONNECTED)))
         self._listening = [*map(asyncio.ensure_future, jobs)]
-        self._router.ipv6 = ":" in host
-        self._router.bind(f"tcp://{join_address(host, port or '*')}")
-        return self._router.getsockopt_string(zmq.LAST_ENDPOINT)
+        socket.ipv6 = ":" in host
+        socket.bind(f"tcp://{join_address(host, port or '*')}")
+        return socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def send(self, peer: Peer, message: Message, payload: memoryview | None = None) -> None:
         """Queues a message, dialling `peer` if need be. `payload` is not copied.
 
         An endpoint with a "#suffix" is another connection to the same place.
         """
-        frames = [encode(message)] if payload is None else [encode(message), payload]
+        frames = (encode(message),) if payload is None else (encode(message), payload)
         try:
             if isinstance(peer, str):
-                sent = self._dial(peer).send_multipart(frames, zmq.DONTWAIT, copy=False)
+                self._dial(peer).send(frames)
+            elif self._router:
+                self._router.send((peer, *frames))
             else:
-                sent = self._router.send_multipart([peer, *frames], zmq.DONTWAIT, copy=False)
-            asyncio.ensure_future(sent).result()  # done already, since it may not wait
+                raise zmq.ZMQError(zmq.EHOSTUNREACH)
         except zmq.ZMQError:
             asyncio.get_running_loop().call_soon(self._report_gone, peer)
 
     def hang_up(self, endpoint: str) -> None:
         if dialled := self._dialled.pop(endpoint, None):
-            for task in dialled.tasks:
-                task.cancel()
-            dialled.socket.disable_monitor()
+            dialled.watching.cancel()
+            dialled.line.close()
             dialled.monitor.close(linger=0)
-            dialled.socket.close(linger=0)
 
     def close(self) -> None:
         for endpoint in list(self._dialled):
             self.hang_up(endpoint)
         for task in self._listening:
             task.cancel()
-        if self._listening and not self._router.closed:
-            self._router.disable_monitor()
-        self._router.close(linger=1000)  # a draining worker's last tokens are still queued
+        if self._router:
+            self._router.close(linger_ms=1000)  # a draining worker's last tokens are still queued
         self._context.destroy(linger=0)
 
-    def _new_socket(self, kind: int) -> zmq.asyncio.Socket:
-        socket = self._context.socket(kind)
+    def _new_socket(self, kind: int) -> zmq.SyncSocket:
+        socket = cast(zmq.SyncSocket, self._context.socket(kind, cast(Any, zmq.Socket)))
         socket.set_hwm(0)  # at a high-water mark, ZeroMQ would block or drop
         socket.maxmsgsize = MAX_FRAME_BYTES
         # ZeroMQ's own thread answers these pings, however busy Python is.
@@ -116,28 +116,29 @@ class Switchboard:
         socket.connect_timeout = self._patience_ms
         return socket
 
-    def _dial(self, endpoint: str) -> zmq.asyncio.Socket:
+    def _dial(self, endpoint: str) -> Line:
         if endpoint not in self._dialled:
             socket = self._new_socket(zmq.DEALER)
             socket.ipv6 = "[" in endpoint
             if self._credentials.secret:
                 self._credentials.present_on(socket)
-            monitor = socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
-            tasks = [self._read(socket, endpoint), self._watch(monitor, endpoint)]
-            self._dialled[endpoint] = _Dialled(socket, monitor, [*map(asyncio.create_task, tasks)])
+            line = Line(socket, partial(self._hear, endpoint))
+            monitor = _monitor(socket, zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
+            watching = asyncio.create_task(self._watch(monitor, endpoint))
+            self._dialled[endpoint] = _Dialled(line, monitor, watching)
             socket.connect(endpoint.partition("#")[0])
-        return self._dialled[endpoint].socket
+        return self._dialled[endpoint].line
 
     async def _watch(self, monitor: zmq.asyncio.Socket, endpoint: str) -> None:
         await monitor.recv_multipart()
-        await _let_reader_finish(self._dialled[endpoint].socket)
+        await self._dialled[endpoint].line.drain()  # its last words
         self._report_gone(endpoint)
 
-    async def _count_rejected(self, monitor: zmq.asyncio.Socket) -> None:
+    async def _count_rejected(self, router: Line, monitor: zmq.asyncio.Socket) -> None:
         """ZeroMQ cuts off strangers and oversized frames itself, and reports only that it did."""
         while True:
             descriptor = parse_monitor_message(await monitor.recv_multipart())["value"]
-            await _let_reader_finish(self._router)
+            await router.drain()
             if descriptor in self._callers:
                 self._callers.remove(descriptor)
             else:
@@ -153,28 +154,22 @@ class Switchboard:
             self.hang_up(peer)
         self._receiver(peer, PeerGone(), None)
 
-    async def _read(self, socket: zmq.asyncio.Socket, endpoint: str | None) -> None:
-        for count in itertools.count(1):
-            frames = await socket.recv_multipart(copy=False)
-            peer = endpoint or frames.pop(0).bytes
-            if endpoint is None:
-                self._callers.add(int(frames[0].get(zmq.SRCFD)))
-            try:
-                message = decode(frames[0].buffer)
-            except ValueError as error:
-                self._drop("message", str(error))
-            else:
-                try:
-                    self._receiver(peer, message, frames[1].buffer if frames[1:] else None)
-                except Exception:
-                    logger.exception("could not handle a %s message", type(message).__name__)
-            if count % READ_BURST == 0 or socket.closed:
-                await asyncio.sleep(0)  # a backlog is received without ever yielding to the loop
+    def _hear_caller(self, frames: list[zmq.Frame]) -> None:
+        self._callers.add(int(frames[1].get(zmq.SRCFD)))
+        self._hear(frames[0].bytes, frames[1:])
+
+    def _hear(self, peer: Peer, frames: list[zmq.Frame]) -> None:
+        try:
+            message = decode(frames[0].buffer)
+        except ValueError as error:
+            self._drop("message", str(error))
+            return
+        try:
+            self._receiver(peer, message, frames[1].buffer if frames[1:] else None)
+        except Exception:
+            logger.exception("could not handle a %s message", type(message).__name__)
 
 
-async def _let_reader_finish(socket: zmq.asyncio.Socket) -> None:
-    """Waits until a departed peer's last words have been delivered."""
-    # Not `poll`: it would use up the edge that wakes the reader, which this call passes on.
-    while int(socket.get(zmq.EVENTS)) & zmq.POLLIN:
-        await asyncio.sleep(0)
-    await asyncio.sleep(0)
+def _monitor(socket: zmq.SyncSocket, events: int) -> zmq.asyncio.Socket:
+    """A monitor is of the kind that the context makes."""
+    return cast(zmq.asyncio.Socket, socket.get_monitor_socket(events))
