@@ -1,8 +1,10 @@
 """One choice's output: from a worker's updates to the text and logprobs that a client sees."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
+
+from msgspec import Struct
 
 from kvrelay.protocol.messages import FinishReason, Logprob, Origin, PromptReport, Update
 from kvrelay_gateway.scheduling.job import Job
@@ -28,20 +30,19 @@ class ScoredToken(NamedTuple):
     text_offset: int
 
 
-@dataclass(slots=True)
-class Delta:
+class Delta(Struct, gc=False):
     """A stretch of one choice. A whole reply is its deltas joined."""
 
     index: int
     is_first: bool
-    texts: list[str] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    scored: list[ScoredToken] = field(default_factory=list)
+    texts: list[str] = []
+    tokens: list[int] = []
+    scored: list[ScoredToken] = []
     finish_reason: FinishReason | Literal["tool_calls"] | None = None
-    thoughts: list[str] = field(default_factory=list)
-    calls: list[CallPiece] = field(default_factory=list)
+    thoughts: list[str] = []
+    calls: list[CallPiece] = []
     # Of each token, with the content that it let out.
-    origins: list[tuple[Origin, str]] = field(default_factory=list)
+    origins: list[tuple[Origin, str]] = []
 
     def extend(self, later: "Delta") -> None:
         self.texts += later.texts
@@ -72,6 +73,8 @@ class Choice:
         self._stops = StopStrings(rules.stop, keep_stop=rules.keep_stop)
         self._reasoning = ReasoningSplitter(rules.thinking) if rules.thinking else None
         self._calls = ToolCallParser(rules.calls) if rules.calls else None
+        self._is_parsed = True  # until it is known that nothing looks at the text any more
+        self._unspoken = frozenset() if rules.keep_stop else job.sampling.stop_tokens
 
     @property
     def steps(self) -> int:
@@ -83,7 +86,7 @@ class Choice:
 
     def take(self, update: Update) -> Delta:
         """Tokens after the one that completes a stop string are dropped, and not counted."""
-        delta = Delta(self.index, is_first=self.report is None)
+        delta = Delta(self.index, self.report is None)
         if update.prompt:
             self._latest.append(update)
             if delta.is_first:
@@ -92,21 +95,24 @@ class Choice:
         self._latest[-1] = update
 
         self.num_drafted += update.drafted
-        sampling = self.job.sampling
         for at, token in enumerate(update.tokens):
             self.num_tokens += 1
-            origin, text = update.origins[at] if update.origins else Origin.SAMPLED, ""
+            origin = update.origins[at] if update.origins else Origin.SAMPLED
             self.origins[origin] += 1
             delta.tokens.append(token)
             if update.logprobs:
                 offset = len(self._echo or "") + self._text.num_chars
                 delta.scored.append(ScoredToken(token, update.logprobs[at], offset))
-            if token not in sampling.stop_tokens or self._rules.keep_stop:
-                may_stop = self.num_tokens > sampling.min_tokens
+            if token in self._unspoken:
+                text = ""
+            elif self._is_parsed:
+                may_stop = self.num_tokens > self.job.sampling.min_tokens
                 text = self._stops.push(self._text.push(token), may_stop=may_stop)
                 text = self._sort(delta, text)
+            else:
+                delta.texts.append(text := self._text.push(token))
             delta.origins.append((origin, text))
-            if self._is_cut():
+            if self._is_parsed and self._is_cut():
                 return self._finish(delta, "stop")
         if not update.finish_reason:
             return delta
@@ -122,6 +128,9 @@ class Choice:
         if self._reasoning:
             thought, text = self._reasoning.push(text)
             delta.thoughts.append(thought)
+            if self._reasoning.is_over:
+                self._reasoning = None
+        self._is_parsed = bool(self._rules.stop or self._reasoning or self._calls)
         return self._sort_answer(delta, text)
 
     def _sort_answer(self, delta: Delta, text: str) -> str:

@@ -11,6 +11,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -167,39 +168,39 @@ class Cluster:
         self._dispatch()
 
     def on_updates(self, updates: Updates) -> None:
+        """Every token passes through this loop, so it calls as little as it can."""
         now, has_made_room = time.monotonic(), False
+        last_outputs = []
         for update in updates.updates:
-            if ticket := self._tickets.get(update.id):
-                self._on_update(ticket, update, now)
-                if update.prompt or update.finish_reason or update.error:
-                    has_made_room = True
+            if (ticket := self._tickets.get(update.id)) is None:
+                continue
+            if update.error:
+                self._fail(ticket.job, _worker_error(update.error, update.error_field))
+                has_made_room = True
+                continue
+            if update.prompt:
+                self._on_prompt_done(ticket, update.prompt, now)
+                has_made_room = True
+            last_outputs.append(ticket.last_output_at)
+            ticket.last_output_at = now
+            self.metrics.num_generated_tokens += len(update.tokens)
+            self.dispatcher.on_output(ticket.job, update.tokens)
+            if ticket.fruitless_resumes:
+                self._clear_if_fruitful(ticket)
+            if update.finish_reason:
+                self._forget(ticket.job)
+                has_made_room = True
+            ticket.listener(update)
+        for at, streams in groupby(last_outputs):  # most were in the same step last time too
+            if at is not None:
+                self.metrics.token_gap.observe(now - at, len(list(streams)))
         if has_made_room:
             self._dispatch()
 
-    def _on_update(self, ticket: Ticket, update: Update, now: float) -> None:
-        job = ticket.job
-        if update.error and update.error_field:
-            self._fail(job, bad_field(update.error_field, update.error))
-            return
-        if update.error:
-            self._fail(job, ApiError(500, f"the worker failed the request: {update.error}"))
-            return
-        if update.prompt:
-            self._on_prompt_done(ticket, update.prompt, now)
-        if ticket.last_output_at is not None:
-            self.metrics.token_gap.observe(now - ticket.last_output_at)
-        ticket.last_output_at = now
-        self.metrics.num_generated_tokens += len(update.tokens)
-        self.dispatcher.on_output(job, update.tokens)
-        if (
-            ticket.fruitless_resumes
-            and len(job.output) - ticket.output_at_dispatch >= CLEARING_TOKENS
-        ):
+    def _clear_if_fruitful(self, ticket: Ticket) -> None:
+        if len(ticket.job.output) - ticket.output_at_dispatch >= CLEARING_TOKENS:
             ticket.fruitless_resumes = 0
-            self.dispatcher.clear_suspect(job)
-        if update.finish_reason:
-            self._forget(job)
-        ticket.listener(update)
+            self.dispatcher.clear_suspect(ticket.job)
 
     def _on_prompt_done(self, ticket: Ticket, report: PromptReport, now: float) -> None:
         job, route = ticket.job, self.dispatcher.routes[ticket.job]
@@ -255,7 +256,7 @@ class Cluster:
                 self.metrics.queue_time.observe(now - job.arrived_at)
             ticket.decode_worker = route.decode.info.id
             ticket.output_at_dispatch = len(job.output)
-            self.roster.send(route.decode, route.message(job))
+            self.roster.send(route.decode, route.message(job, is_sealed=True))
 
     def _fail(self, job: Job, error: ApiError) -> None:
         ticket = self._tickets[job.id]
@@ -265,3 +266,9 @@ class Cluster:
     def _forget(self, job: Job) -> None:
         del self._tickets[job.id]
         self.dispatcher.remove(job)
+
+
+def _worker_error(problem: str, field: str | None) -> ApiError:
+    if field:
+        return bad_field(field, problem)
+    return ApiError(500, f"the worker failed the request: {problem}")

@@ -31,9 +31,9 @@ class Durations:
         self._name, self._meaning = name, meaning
         self._sum = 0.0
 
-    def observe(self, seconds: float) -> None:
-        self.counts[bisect_left(FINE_EDGES, seconds)] += 1
-        self._sum += seconds
+    def observe(self, seconds: float, times: int = 1) -> None:
+        self.counts[bisect_left(FINE_EDGES, seconds)] += times
+        self._sum += seconds * times
 
     def collect(self) -> Iterator[Metric]:
         totals = list(accumulate(self.counts))

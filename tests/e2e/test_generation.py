@@ -142,6 +142,22 @@ def test_stop_strings_and_split_characters_in_a_stream(server, llama):
     assert both_ways(stop=text[-3:] + "!") == plain
 
 
+@pytest.mark.parametrize("body", [{"prompt": "Hi"}, {"messages": HELLO}])
+def test_chunks_of_text_alone_are_those_with_token_ids_but_for_the_ids(server, llama, body):
+    awkward = {llama.tokenizer.convert_tokens_to_ids(each): 100 for each in '"\\%aÃ©Ċ'}
+    body |= {"n": 2, "max_tokens": 40, "temperature": 5, "seed": 3, "logit_bias": awkward}
+    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+
+    def chunks(**more):
+        events = list(server.events(path, body | more))
+        assert len({(each["id"], each["object"], each["model"]) for each in events}) == 1
+        choices = (each["choices"][0] | {"token_ids": None} for each in events)
+        return sorted(choices, key=lambda each: each["index"])
+
+    assert len(plain := chunks()) == 80
+    assert plain == chunks(return_token_ids=True)
+
+
 def test_a_chat_stream_has_openais_shape(server):
     options = {"model": "tiny", "messages": HELLO, "max_tokens": 8, "seed": 1, "n": 2}
     whole = server.openai.chat.completions.create(**options)

@@ -13,7 +13,7 @@ from aiohttp import hdrs, web
 
 class Outbox:
     def __init__(self) -> None:
-        self._unsent: dict[asyncio.Transport, list[bytes]] = {}
+        self._unsent: list[tuple[asyncio.Transport, bool, list[bytes]]] = []
 
     def writer(self, request: web.Request, response: web.StreamResponse) -> Callable[[bytes], None]:
         """`response` must be prepared, and be written to by other means only after a `flush`."""
@@ -21,20 +21,25 @@ class Outbox:
         if transport is None:
             raise ConnectionResetError
         is_chunked = hdrs.TRANSFER_ENCODING in response.headers  # not in nginx's HTTP/1.0
+        pieces: list[bytes] = []
+        stream = transport, is_chunked, pieces
 
         def write(data: bytes) -> None:
-            if not unsent:
-                asyncio.get_running_loop().call_soon(self.flush)
-            framed = b"%x\r\n%b\r\n" % (len(data), data) if is_chunked else data
-            unsent.setdefault(transport, []).append(framed)
+            if not pieces:
+                if not unsent:
+                    asyncio.get_running_loop().call_soon(self.flush)
+                unsent.append(stream)
+            pieces.append(data)
 
         return write
 
     def flush(self) -> None:
         """It never waits: what a slow client has not read stays in its transport."""
-        for transport, pieces in self._unsent.items():
-            if not transport.is_closing():
-                transport.write(b"".join(pieces))
+        for transport, is_chunked, pieces in self._unsent:
+            data = b"".join(pieces)
+            pieces.clear()
+            if data and not transport.is_closing():  # an empty chunk would end the response
+                transport.write(b"%x\r\n%b\r\n" % (len(data), data) if is_chunked else data)
         self._unsent.clear()
 
 

@@ -47,14 +47,19 @@ async def send_whole(reply: Reply, shaper: Shaper) -> web.Response:
 async def send_stream(
     request: web.Request, reply: Reply, shaper: Shaper, *, include_usage: bool
 ) -> web.StreamResponse:
-    # Most of a chunk is its envelope, which need not be encoded again for each token.
-    before, _, after = _event(shaper.envelope([None])).rpartition(b"null")
+    # Most chunks of a choice differ only in their text, so the rest is encoded once.
+    around_text: dict[int, list[bytes]] = {}
 
     def send(delta: Delta, is_last: bool) -> None:
-        if is_last and not include_usage:
+        if shaper.shows_only_text(delta):
+            if (around := around_text.get(delta.index)) is None:
+                blank = _event(shaper.envelope([shaper.choice(Delta(delta.index, False))]))
+                around = around_text[delta.index] = blank.rsplit(b'""', 1)
+            write(msgspec.json.encode("".join(delta.texts)).join(around))
+        elif is_last and not include_usage:
             write(_event(shaper.envelope([shaper.choice(delta)], stats=reply.stats())))
         else:
-            write(before + msgspec.json.encode(shaper.choice(delta)) + after)
+            write(_event(shaper.envelope([shaper.choice(delta)])))
 
     outbox = request.app[OUTBOX]
     async with event_stream(request, shaper.id) as response:

@@ -26,9 +26,15 @@ class Shaper:
             "created": int(time.time()),
             "model": model,
         }
+        self._has_extras = order.with_logprobs or order.with_token_ids or order.with_token_origins
 
     def envelope(self, choices: list[Any], **more: Json) -> Json:
         return {**self._head, "choices": choices, **more}
+
+    def shows_only_text(self, delta: Delta) -> bool:
+        """Whether `choice` would make of it what it makes of an empty one, but for the text."""
+        has_more = self._has_extras or delta.is_first or delta.finish_reason or delta.calls
+        return not (has_more or any(delta.thoughts))
 
     def choice(self, delta: Delta) -> Json:
         order, text = self._order, "".join(delta.texts)

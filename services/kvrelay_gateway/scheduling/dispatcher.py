@@ -105,7 +105,8 @@ class Dispatcher:
 
     def on_output(self, job: Job, tokens: list[int]) -> None:
         job.output += tokens
-        if (job.length + LOOKAHEAD_TOKENS - 1) % job.page_size < len(tokens):  # reaches a new page
+        last_booked = len(job.prompt) + len(job.output) + LOOKAHEAD_TOKENS - 1
+        if last_booked % job.page_size < len(tokens):  # reaches a new page
             self._book_private(job, job.private_pages)
 
     def clear_suspect(self, job: Job) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from kvrelay.protocol.images import Images, SentPixels
 from kvrelay.protocol.messages import Generate, Sampling
+from kvrelay.protocol.sealing import sealed
 from kvrelay.radix.names import Tokens, count_held, page_names, reusable_pages, token_array
 
 # Room is booked this far ahead of a reply. Booking its whole limit would waste most of the pool,
@@ -67,13 +68,18 @@ class Job:
         known += page_names(parent, unnamed, self.page_size, self.images, named)
         return known
 
-    def message(self, prefill: str | None, sent: SentPixels | None = None) -> Generate:
-        """With `sent`, which is its worker's, the message must then be sent."""
-        tokens = self.prompt.tolist() + self.output
+    def message(
+        self, prefill: str | None, sent: SentPixels | None = None, *, is_sealed: bool = False
+    ) -> Generate:
+        """With `sent`, which is its worker's, the message must then be sent.
+
+        A sealed one is quicker to make and to send, and its tokens cannot be read.
+        """
+        tokens = self.prompt + token_array(self.output)
         return Generate(
             self.id,
             self.root,
-            tokens,
+            sealed(tokens) if is_sealed else tokens.tolist(),
             len(self.prompt),
             self.sampling,
             prefill,

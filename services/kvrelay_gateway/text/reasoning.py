@@ -28,9 +28,14 @@ class ReasoningSplitter:
         self._held = ""
         self._drops_newlines = self._part is _Part.THOUGHT
 
+    @property
+    def is_over(self) -> bool:
+        """Whether all that follows is the answer, as it stands."""
+        return self._part is _Part.ANSWER and not self._drops_newlines
+
     def push(self, text: str) -> tuple[str, str]:
         """Returns more reasoning, and more of the answer."""
-        if self._part is _Part.ANSWER and not self._drops_newlines:
+        if self.is_over:
             return "", text
         text, self._held, thought = self._held + text, "", ""
         if self._part is _Part.UNDECIDED:

@@ -66,4 +66,6 @@ def common_length(ours: Iterable[object], theirs: Iterable[object]) -> int:
 
 def count_held(names: Sequence[bytes], held: Container[bytes]) -> int:
     """How many leading names are in `held`, which has every parent of each page that it has."""
-    return bisect_left(names, True, key=lambda name: name not in held)
+    if not names or names[0] not in held:  # as most workers answer for most prompts
+        return 0
+    return bisect_left(names, True, 1, key=lambda name: name not in held)
