@@ -27,6 +27,7 @@ BAD_FIELDS = [
         ]
     ),
     *((TEXT, "prompt", value) for value in ("", [], [[]], [5, "a"], [1.5], [True], None, 7)),
+    *((TEXT, "prompt", value) for value in (["a", 5], [5, [5]], [5, -1, "a"], [-1, "a"])),
     (TEXT, "prompt", [5] * 2049),
     (TEXT, "prompt", ["a"] * 2049),
     (TEXT, "n", 10**6),

@@ -3,10 +3,11 @@
 import asyncio
 import hmac
 import logging
+import os
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from aiohttp.typedefs import Handler
 from kvrelay.metrics import metrics_response
 from kvrelay_gateway.api.intake import Caller, Intake, Order
 from kvrelay_gateway.api.outbox import OUTBOX, Outbox
+from kvrelay_gateway.api.readers import Readers, is_light
 from kvrelay_gateway.api.responses import json_response, send_events, send_stream, send_whole
 from kvrelay_gateway.api.shapes import Shaper
 from kvrelay_gateway.cluster import Cluster
@@ -36,6 +38,7 @@ T = TypeVar("T")
 OPEN_PATHS = ("/health", "/ready", *PAGE_PATHS)
 BODY_TIMEOUT_SECONDS = 60
 LARGE_BODY_BYTES = 256 * 2**10
+TEXT_THREADS = min(os.cpu_count() or 1, 8)  # the tokenizer releases the GIL
 IMAGE_THREADS = 4
 
 
@@ -48,9 +51,8 @@ class Api:
         self._grammars = GrammarChecker(intake.lexicon())
         self._started = int(time.time())
         # Two lanes, so that megabytes of text never stand in front of an ordinary request.
-        # One thread each keeps requests in their order of arrival.
-        self._small_bodies = ThreadPoolExecutor(1, thread_name_prefix="intake")
-        self._large_bodies = ThreadPoolExecutor(1, thread_name_prefix="large-intake")
+        self._small_bodies = Readers("intake", TEXT_THREADS)
+        self._large_bodies = Readers("large-intake", 1)
         # A third, since an image takes a while to decode, and longer to download.
         self._image_bodies = ThreadPoolExecutor(IMAGE_THREADS, thread_name_prefix="image-intake")
         self._image_memory = ImageMemory()
@@ -111,14 +113,16 @@ class Api:
         raise ApiError(401, message, code="invalid_api_key")
 
     async def _read(self, request: web.Request, work: Callable[..., T], *more: object) -> T:
-        """Reads the body and runs `work` on it, off the event loop."""
+        """Reads the body and runs `work` on it, off the event loop unless it is brief."""
         raw = await _read_body(request, self._intake.max_body_bytes)
-        run_on = asyncio.get_running_loop().run_in_executor
+        read = partial(work, raw, *more)
         if self._intake.may_hold_images(raw):
             with self._image_memory.holding(raw):
-                return await run_on(self._image_bodies, work, raw, *more)
+                return await asyncio.get_running_loop().run_in_executor(self._image_bodies, read)
+        if work == self._intake.completion and is_light(raw):  # a chat template may take any time
+            return await self._small_bodies.run_here(read)
         lane = self._large_bodies if len(raw) > LARGE_BODY_BYTES else self._small_bodies
-        return await run_on(lane, work, raw, *more)
+        return await lane.run(read)
 
     async def _take(self, request: web.Request, take: Callable[[bytes, Caller], T]) -> T:
         caller = Caller(self._cluster.check_open(), self._authenticate(request))
@@ -128,7 +132,8 @@ class Api:
     async def _running(self, request: web.Request, order: Order) -> AsyncIterator[Reply]:
         """Whatever could refuse the order has had its say, so a status can be sent."""
         jobs = [choice.job for choice in order.choices]
-        with self._image_memory.holding_tiles(jobs):
+        has_images = any(job.images for job in jobs)
+        with self._image_memory.holding_tiles(jobs) if has_images else nullcontext():
             if order.grammar:
                 order.constrain(await self._grammars.check(order.grammar))
             trails = self.dashboard.trails(self._authenticate(request))

@@ -1,6 +1,6 @@
 """From a request body to the jobs that will answer it.
 
-All of it takes time in proportion to the body, so it runs off the event loop.
+All of it takes time in proportion to the body, so it must be safe on any thread.
 """
 
 import dataclasses
@@ -210,7 +210,7 @@ class Intake:
         tenant = self.tenant(caller, body.cache_salt)
         unshared = None if tenant else secrets.token_bytes(16)
         root = root_name(fingerprint, *(tenant or ()), unshared)
-        tokens = token_array(prompt.tokens)
+        tokens = prompt.packed or token_array(prompt.tokens)
         names = page_names(root, tokens, fingerprint.page_size, prompt.images)
         for sampling in samplings:
             yield Job(

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-import msgspec
 import numpy as np
 
 from kvrelay.models.config import ModelConfig
 from kvrelay.protocol.images import Images
+from kvrelay.radix.names import Tokens
 from kvrelay_gateway.api import schema
 from kvrelay_gateway.api.schema import (
     ChatBody,
@@ -25,6 +25,7 @@ from kvrelay_gateway.text.conversation import Conversations
 from kvrelay_gateway.text.tokenizer import IMAGE_MARK, ModelTokenizer
 
 TOO_LONG = "context_length_exceeded"
+MIXED = "mixes token ids with whole prompts"
 
 
 class Prompt(NamedTuple):
@@ -32,12 +33,18 @@ class Prompt(NamedTuple):
     echo: str | None = None  # the text to send back before the reply
     score_from: int | None = None  # the first position to get a logprob
     images: Images = ()
+    packed: "Tokens | None" = None  # `tokens` again, since checking them has made this anyway
 
 
 def check_token_ids(field: str, tokens: Collection[int], vocab_size: int) -> None:
+    if tokens:
+        _pack_checked(field, tokens, vocab_size)
+
+
+def _pack_checked(field: str, tokens: Collection[int], vocab_size: int) -> Tokens:
     with suppress(OverflowError):  # from an id that is negative, or huge
-        if np.asarray(array("I", tokens)).max(initial=0) < vocab_size:
-            return
+        if np.asarray(unsigned := array("I", tokens)).max() < vocab_size:
+            return array("i", unsigned.tobytes())
     token = min(tokens) if min(tokens) < 0 else max(tokens)
     raise bad_field(field, f"token id {token} is not in 0 to {vocab_size - 1}")
 
@@ -58,33 +65,34 @@ class PromptReader:
                 tokens = self._tokenizer.encode(given, add_special_tokens=body.add_special_tokens)
             else:
                 tokens = given
-            self._check("prompt", tokens)
+            try:
+                prompt = self._checked("prompt", tokens)
+            except TypeError as error:
+                raise bad_field("prompt", MIXED) from error
             echo = None
             if body.echo:
                 echo = given if isinstance(given, str) else self._tokenizer.decode(given)
             is_scored = body.echo and body.logprobs is not None
-            prompts.append(Prompt(tokens, echo, 1 if is_scored else None))
+            prompts.append(prompt._replace(echo=echo, score_from=1 if is_scored else None))
         return prompts
 
     def chat(self, body: ChatBody) -> Prompt:
         self._check_chars("messages", sum(len(_text_of(each)) for each in body.messages))
-        self._check("messages", tokens := self.render(body))
-        return Prompt(tokens)
+        return self._checked("messages", self.render(body))
 
     def with_pictures(self, field: str, prompt: Prompt, pictures: Sequence[Picture]) -> Prompt:
         """Without any, image tokens are tokens like all others."""
         if not pictures:
             return prompt
         tokens, images = place_pictures(field, prompt.tokens, self._config.image_token, pictures)
-        self._check(field, tokens)
-        return prompt._replace(tokens=tokens, images=images)
+        packed = self._checked(field, tokens).packed
+        return prompt._replace(tokens=tokens, images=images, packed=packed)
 
     def texts(self, texts: Iterable[str], chat: TokenizeBody | None, n: int) -> list[Prompt]:
         """Raw prompts, or with `chat`, starts of the reply to it."""
         prompts, total = [], 0
         for text in texts:
-            self._check("prompt", tokens := self.tokenize(text, chat))
-            prompts.append(Prompt(tokens))
+            prompts.append(self._checked("prompt", tokens := self.tokenize(text, chat)))
             # Checked as it goes, since each may repeat a long prompt that the body holds once.
             total += len(tokens) * n
             if len(prompts) * n > schema.MAX_SEQUENCES or total > schema.MAX_TOTAL_PROMPT_TOKENS:
@@ -121,21 +129,21 @@ class PromptReader:
             problem = f"{count} characters cannot fit the context of {context} tokens"
             raise bad_field(field, problem, TOO_LONG)
 
-    def _check(self, field: str, tokens: list[int]) -> None:
+    def _checked(self, field: str, tokens: list[int]) -> Prompt:
         if not tokens:
             raise bad_field(field, "must hold at least one token")
         if len(tokens) > (context := self._config.context_length):
             problem = f"{len(tokens)} tokens do not fit the context of {context} tokens"
             raise bad_field(field, problem, TOO_LONG)
-        check_token_ids(field, tokens, self._config.vocab_size)
+        return Prompt(tokens, packed=_pack_checked(field, tokens, self._config.vocab_size))
 
 
 def _as_batch(prompt: str | list[Any]) -> list[str | list[int]]:
-    with suppress(msgspec.ValidationError):
-        return [msgspec.convert(prompt, str | list[int])]
-    assert isinstance(prompt, list)
+    """A list that starts with a token id is taken for one prompt, and checked as one."""
+    if isinstance(prompt, str) or not prompt or isinstance(prompt[0], int):
+        return [prompt]
     if int in map(type, prompt):
-        raise bad_field("prompt", "mixes token ids with whole prompts")
+        raise bad_field("prompt", MIXED)
     return prompt
 
 

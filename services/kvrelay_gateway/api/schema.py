@@ -304,11 +304,13 @@ def convert_fields(document: dict[str, Any], kind: type[B]) -> B:
         for name, value in document.items()
         if value is not None
     }
-    for name, harmless in UNSUPPORTED.items():
-        if name in fields and name not in kind.__struct_fields__ and fields[name] not in harmless:
-            raise bad_field(name, "not supported by this server", "unsupported_parameter")
-    for name in fields.keys() - {*kind.__struct_fields__, *UNSUPPORTED, *IMMATERIAL}:
-        if name[:64] not in _logged_fields and len(_logged_fields) < MAX_LOGGED_FIELDS:
+    for name, value in fields.items():
+        if name in kind.__struct_fields__ or name in IMMATERIAL:
+            continue
+        if name in UNSUPPORTED:
+            if value not in UNSUPPORTED[name]:
+                raise bad_field(name, "not supported by this server", "unsupported_parameter")
+        elif name[:64] not in _logged_fields and len(_logged_fields) < MAX_LOGGED_FIELDS:
             _logged_fields.add(name[:64])
             logger.warning("ignoring the unknown request field %r", name[:64])
     try:
