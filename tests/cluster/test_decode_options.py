@@ -3,6 +3,9 @@
 import itertools
 import json
 import shutil
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
@@ -55,6 +58,19 @@ def test_a_document_is_finished_by_another_worker(cluster):
     events += stream
     assert (streamed_tokens(events), events[-1]["stats"]["resumes"]) == (tokens_of(expected), 1)
     jsonschema.validate(json.loads("".join(each["choices"][0]["text"] for each in events)), PEOPLE)
+
+
+def test_a_stream_keeps_the_token_gap_while_prefill_works(cluster, llama):
+    gateway, prefill = cluster.gateway(), cluster.prefill(fault="withholds")
+    gateway.wait_to_see(prefill, cluster.decode("--token-gap-ms", 200))
+    with ThreadPoolExecutor(1) as pool:
+        handed_off = pool.submit(gateway.complete, prompt(100), 3)
+        prefill.find("withheld a frame")
+        started = time.monotonic()
+        assert tokens_of(gateway.complete(prompt(5), 4)) == llama.greedy(prompt(5), 4)
+        assert time.monotonic() - started > 3 * 0.19
+        prefill.send_signal(signal.SIGUSR1)
+        assert tokens_of(handed_off.result()) == llama.greedy(prompt(100), 3)
 
 
 def test_a_draft_model_is_used_and_a_stop_string_cuts_its_run(cluster, llama, tmp_path):
