@@ -30,7 +30,7 @@ import psutil  # type: ignore[import-untyped]
 from tokenizers import Tokenizer
 
 from benchmarks.gateway_peers import POOL_TOKENS, Connection, DecodeStandIn, StandIn
-from kvrelay.options import ClusterOptions, EngineOptions, GatewayOptions
+from kvrelay.options import GPU_PAGE_SIZE, ClusterOptions, GatewayOptions
 from kvrelay.protocol.addresses import LOOPBACK
 from kvrelay.protocol.auth import Credentials
 from kvrelay.protocol.messages import Fingerprint
@@ -186,12 +186,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="its tokenizer and chat template are used")
     parser.add_argument("--streams", type=int, nargs="*", default=[128, 256])
-    parser.add_argument("--paces", type=float, nargs="*", default=[45_000], help="tokens a second")
+    parser.add_argument(
+        "--paces", type=float, nargs="*", default=[40_000, 200_000], help="tokens a second"
+    )
     parser.add_argument("--tokens", type=int, default=256_000, help="streamed in each row")
     parser.add_argument("--prompts", nargs="*", choices=["ids", "text"], default=["ids", "text"])
     parser.add_argument("--prompt-tokens", type=int, default=4096)
     parser.add_argument("--requests", type=int, default=1500, help="admitted in each row")
-    parser.add_argument("--page-size", type=int, default=EngineOptions().page_size)
+    parser.add_argument("--page-size", type=int, default=GPU_PAGE_SIZE, help="as on a GPU")
     asyncio.run(run(parser.parse_args()))
 
 

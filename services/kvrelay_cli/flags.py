@@ -85,6 +85,13 @@ def read_options(
     return options(**values)
 
 
+def is_given(
+    options: type[Struct], name: str, args: argparse.Namespace, environ: Mapping[str, str]
+) -> bool:
+    (flag,) = _flags(options, [name])
+    return bool(getattr(args, name) or _uses_in_environment(flag, environ))
+
+
 def _flags(options: type[Struct], only: Collection[str] | None) -> list[_Flag]:
     flags = []
     for field in msgspec.structs.fields(options):

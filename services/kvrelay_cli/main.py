@@ -9,11 +9,13 @@ import sys
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvrelay import __version__
 from kvrelay.errors import StartupError
 from kvrelay.heap import begin_loading
 from kvrelay.options import (
+    BY_DEVICE,
     ClusterOptions,
     DecodeOptions,
     EngineOptions,
@@ -27,7 +29,7 @@ from kvrelay_cli.bench.options import Limits, OutputOptions, PlotOptions, Reques
 from kvrelay_cli.bench.plot import plot
 from kvrelay_cli.bench.workloads import WORKLOADS_HELP
 from kvrelay_cli.chat import ChatOptions, chat
-from kvrelay_cli.flags import O, add_flags, read_options
+from kvrelay_cli.flags import O, add_flags, is_given, read_options
 from kvrelay_cli.logs import STARTUP_FAILED, start_logging
 from kvrelay_cli.remote import RemoteOptions
 from kvrelay_cli.roles import run_gateway_role, run_worker_role
@@ -130,6 +132,11 @@ def _run_command(args: argparse.Namespace) -> None:
     def read(options: type[O]) -> O:
         return read_options(options, args, os.environ, COMMANDS[args.command][1].get(options, ()))
 
+    def read_engine() -> EngineOptions:
+        if is_given(EngineOptions, "page_size", args, os.environ):
+            return read(EngineOptions)
+        return replace(read(EngineOptions), page_size=BY_DEVICE)
+
     match args.command:
         case "secret":
             write_secret(args.file)
@@ -151,7 +158,7 @@ def _run_command(args: argparse.Namespace) -> None:
                 args.model,
                 read(ClusterOptions),
                 read(GatewayOptions),
-                read(EngineOptions),
+                read_engine(),
                 read(DecodeOptions),
             )
         case "gateway":
@@ -165,7 +172,7 @@ def _run_command(args: argparse.Namespace) -> None:
                 read(JoinOptions),
                 read(ClusterOptions),
                 read(ListenOptions),
-                read(EngineOptions),
+                read_engine(),
                 read(DecodeOptions),
                 read(GatewayOptions).max_model_len,
             )

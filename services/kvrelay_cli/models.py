@@ -9,9 +9,10 @@ from kvrelay.engine.spec import DraftSpec, WorkerSpec
 from kvrelay.errors import StartupError
 from kvrelay.models.config import ModelConfig, read_config, read_json
 from kvrelay.models.files import fetch_model
-from kvrelay.options import DecodeOptions, EngineOptions
+from kvrelay.options import BY_DEVICE, GPU_PAGE_SIZE, DecodeOptions, EngineOptions
 from kvrelay.protocol.messages import Role
 from kvrelay_cli.room import check_room
+from kvrelay_cli.seating import visible_gpus
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +67,9 @@ def prepare_worker(
     """What each of `workers` on this host runs. The caller adds where, and with whom."""
     with_weights = engine.load_format != "dummy"
     folder, config = prepare_model(model, max_model_len, with_weights=False)
+    if engine.page_size == BY_DEVICE:
+        page_size = GPU_PAGE_SIZE if visible_gpus(engine) else EngineOptions().page_size
+        engine = replace(engine, page_size=page_size)
     check_room(config, engine, workers)
     draft = prepare_draft(decode, config, with_weights=with_weights)
     if with_weights:

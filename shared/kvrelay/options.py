@@ -13,6 +13,9 @@ Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400 * 365)]
 
+GPU_PAGE_SIZE = 64  # the keys that attention takes at a time, which it then finds in one place
+BY_DEVICE = 0  # a page size that the command line left open
+
 
 def flag(description: str, *aliases: str, negations: tuple[str, ...] = ()) -> Meta:
     """Describes a field's flag. `negations` are further names for a switch's `--no-` form."""
@@ -59,7 +62,10 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
         Count | None,
         flag("KV pool of each worker; by default what the GPU has room for, or 2 GiB on CPU"),
     ] = None
-    page_size: Annotated[Annotated[int, Meta(ge=1, le=256)], flag("tokens in a page of KV")] = 16
+    page_size: Annotated[
+        Annotated[int, Meta(ge=1, le=256)],
+        flag(f"tokens in a page of KV; {GPU_PAGE_SIZE} on a GPU unless it is given"),
+    ] = 16
     max_step_tokens: Annotated[
         Count | None,
         flag(

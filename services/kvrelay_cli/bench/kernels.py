@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--heads", type=_count, help="query heads (default: 32 on a GPU, 9 on CPU)")
     add("--kv-heads", type=_count, help="KV heads (default: 8 on a GPU, 3 on CPU)")
     add("--head-dim", type=_count, help="a head's size (default: 128 on a GPU, 64 on CPU)")
-    add("--page-size", type=_count, help="tokens in a page (default: 16; a sweep tries several)")
+    add("--page-size", type=_count, help="tokens in a page (default: as for serve)")
     add("--dtype", choices=("float32", "float16", "bfloat16"), help="default: bfloat16 on a GPU")
     add("--kv-cache-dtype", choices=("auto", "fp8"), default="auto", help="as for `serve`")
     add("--sweep", action="store_true", help="try attention's tile sizes, and print the best")

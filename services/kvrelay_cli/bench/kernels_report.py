@@ -9,6 +9,7 @@ import torch
 from msgspec import Struct
 
 from kvrelay.errors import StartupError
+from kvrelay.options import GPU_PAGE_SIZE
 from kvrelay_cli.bench.kernels_cases import FAMILIES, Case, Setup, Step
 from kvrelay_cli.bench.kernels_timing import Ceilings, microseconds
 from kvrelay_kernels import load_kernels
@@ -21,7 +22,7 @@ GPU_SETUP = Setup(
     heads=32,
     kv_heads=8,
     head_dim=128,
-    page_size=16,
+    page_size=GPU_PAGE_SIZE,
     steps=(
         Step(1, 4096, 4096),
         Step(8, 1024, 1024),
