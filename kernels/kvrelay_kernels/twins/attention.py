@@ -1,4 +1,4 @@
-"""Paged attention as calls of torch's dense attention, on keys that are copied out of the pool.
+"""Paged attention as calls of torch's dense attention, on keys gathered from the pool.
 
 The calls, with their indices and masks, are worked out once for a step and serve every layer.
 """
@@ -34,22 +34,35 @@ class _DenseAttention:
 
         slots = np.stack([call.slots, call.slots + pages * page_size])  # keys, then values
         self.slots = torch.from_numpy(slots.ravel()).to(kv.device)
-        self.copy = workspace[: slots.size]
+        self.copy, self.slot_size = workspace[: slots.size], kv_heads * head_dim
         self.keys, self.values = self.copy.view(*slots.shape, kv_heads, head_dim).transpose(2, 3)
+        # A sequence whose pages lie in a row is read where it is.
+        self.offsets = None
+        if count == 1 and kv.dtype == queries.dtype and (np.diff(call.slots) == 1).all():
+            self.offsets = (slots[:, 0, 0] * self.slot_size).tolist()
+            self.layout = self.keys.shape, self.keys.stride()
         self.mask = None
         if call.visible is not None:
             is_hidden = torch.from_numpy(~call.visible.repeat(fold, axis=1)[:, None]).to(kv.device)
             self.mask = queries.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -math.inf)
 
-    def __call__(self, queries: Tensor, kv_slots: Tensor) -> Tensor:
-        if kv_slots.dtype == queries.dtype:
+    def _keys_and_values(self, kv: Tensor) -> list[Tensor]:
+        if self.offsets:
+            start = kv.storage_offset()
+            return [kv.as_strided(*self.layout, start + offset) for offset in self.offsets]
+        kv_slots = kv.view(-1, self.slot_size)
+        if kv.dtype == self.copy.dtype:
             torch.index_select(kv_slots, 0, self.slots, out=self.copy)
         else:
             self.copy.copy_(kv_slots.index_select(0, self.slots))
+        return [self.keys, self.values]
+
+    def __call__(self, queries: Tensor, kv: Tensor) -> Tensor:
+        keys, values = self._keys_and_values(kv)
         return F.scaled_dot_product_attention(
             queries.view(*self.query_shape),
-            self.keys,
-            self.values,
+            keys,
+            values,
             self.mask,
             is_causal=self.is_causal,
             enable_gqa=not self.is_folded,
@@ -66,20 +79,19 @@ def _plan(
 
 
 def paged_attention(queries: Tensor, kv: Tensor, batch: RaggedBatch, window: int | None) -> Tensor:
-    shape, kv_shape = queries.shape, kv.shape
-    key = _DenseAttention, shape, queries.dtype, kv_shape, window
+    shape = queries.shape
+    key = _DenseAttention, shape, queries.dtype, kv.shape, kv.dtype, window
     if (plan := batch.memo.get(key)) is None:
         plan = batch.memo[key] = _plan(queries, kv, batch, window)
 
     head_dim = shape[2]
-    kv_slots = kv.view(-1, kv_shape[3] * head_dim)
     queries = queries.contiguous()
     if len(plan) == 1 and plan[0].is_whole_step:
-        whole: Tensor = plan[0](queries, kv_slots).reshape_as(queries)
+        whole: Tensor = plan[0](queries, kv).reshape_as(queries)
         return whole
     rows = queries.view(-1, head_dim)
     out = torch.empty_like(rows)
     for attend in plan:
-        attended = attend(rows.index_select(0, attend.rows), kv_slots)
+        attended = attend(rows.index_select(0, attend.rows), kv)
         out.index_copy_(0, attend.rows, attended.reshape(-1, head_dim))
     return out.view(shape)

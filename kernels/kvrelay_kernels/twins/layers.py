@@ -26,7 +26,7 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         scale = (torch.linalg.vector_norm(x).item() ** 2 / width + eps) ** -0.5
         return torch.addcmul(_scalar(0.0, device), x, weight, value=scale)
     length = torch.linalg.vector_norm(x, 2, -1, True).hypot_(_scalar((width * eps) ** 0.5, device))
-    return torch.addcdiv(_scalar(0.0, device), x * weight, length, value=width**0.5)
+    return torch.addcmul(_scalar(0.0, device), x / length, weight, value=width**0.5)
 
 
 def add_rms_norm(

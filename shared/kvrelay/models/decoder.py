@@ -163,10 +163,11 @@ class Decoder:
         """
         ops, eps, all_reduce = self.kernels, self._eps, self.shard.all_reduce
         x, residual = all_reduce(self._embed(batch.tokens, embeddings)), None
+        by_head = len(x), -1, self.config.head_dim
         for layer, kv in zip(self.layers, pool, strict=True):
             self.layers_run += 1
             x, residual = ops.add_rms_norm(x, residual, layer.attention_norm, eps)
-            qkv = layer.qkv(x).unflatten(1, (-1, self.config.head_dim))
+            qkv = layer.qkv(x).view(*by_head)
             queries = ops.rope_and_store(qkv, kv, batch, self.cos_sin, layer.qk_norm, eps)
             if kv_only and layer is self.layers[-1]:
                 return x[:0]

@@ -35,6 +35,8 @@ class HalfMatrix:
         _packing_room.acquire()
         self._packing = _packers.submit(torch.ops.quantized.linear_prepack_fp16, weight, None)
         self._packing.add_done_callback(lambda _: _packing_room.release())
+        # Not the op's wrappers, which search its arguments for longer than a small product takes.
+        self._product = torch.ops.quantized.linear_dynamic_fp16.default._op
 
     @cached_property
     def _packed(self) -> Any:
@@ -45,9 +47,8 @@ class HalfMatrix:
         return weight
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        # Searching the packed object for overrides would cost more than a small product does.
         with torch._C.DisableTorchFunction():
-            product: Tensor = torch.ops.quantized.linear_dynamic_fp16(x, self._packed)
+            product: Tensor = self._product(x, self._packed)
         return product if bias is None else product.add_(bias)
 
 

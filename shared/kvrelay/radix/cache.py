@@ -35,6 +35,7 @@ class Lease:
 class RadixCache:
     def __init__(self, num_pages: int) -> None:
         self.num_pages = num_pages
+        # A stack. Runs go on it backwards, since attention on CPU need not copy pages in a row.
         self._free = list(reversed(range(num_pages)))
         self._root = _Node(None, [], [])
         # Least recently used first. A path is unpinned from its tip upward, so a node always
@@ -71,7 +72,7 @@ class RadixCache:
                 self._num_unpinned -= length
             node.pins += 1
             span = slice(lease.num_published, lease.num_published + length)
-            self._free += lease.pages[span]
+            self._free += reversed(lease.pages[span])
             lease.pages[span] = array("i", node.pages)
             lease._tip, lease.num_published = node, span.stop
 
@@ -101,7 +102,7 @@ class RadixCache:
 
     def release(self, lease: Lease) -> None:
         """Frees the private pages and unpins the rest. The lease is left empty."""
-        self._free += lease.pages[lease.num_published :]
+        self._free += reversed(lease.pages[lease.num_published :])
         node = lease._tip
         while node.parent is not None:
             node.pins -= 1
@@ -169,7 +170,7 @@ class RadixCache:
         if keep == 0:
             del self._unpinned[leaf], leaf.parent.children[leaf.names[0]]
         self._on_evict(leaf.names[keep:], leaf.pages[keep:])
-        self._free += leaf.pages[keep:]
+        self._free += reversed(leaf.pages[keep:])
         self._num_unpinned -= len(leaf.pages) - keep
         del leaf.names[keep:], leaf.pages[keep:]
 
