@@ -7,21 +7,29 @@ from contextlib import contextmanager
 
 import pytest
 
+from tests.support.cluster import Cluster
 from tests.support.models import prompt
-from tests.support.server import GREEDY, Server, cached_tokens, tokens_of
+from tests.support.server import GREEDY, cached_tokens, tokens_of
 
-ONE_AT_A_TIME = ("--max-running-requests", 1, "--prefill", 0)
+
+@contextmanager
+def one_at_a_time(model, *flags, with_prefill=False, **settings):
+    """`flags` are the gateway's, and `settings` every service's."""
+    with Cluster(model.folder, MAX_RUNNING_REQUESTS=1, **settings) as cluster:
+        server = cluster.gateway(*flags)
+        server.decode = cluster.decode(MAX_STEP_TOKENS=512)
+        server.wait_to_see(server.decode, *([cluster.prefill()] if with_prefill else []))
+        yield server
 
 
 @contextmanager
 def paused(server):
     """Holds the decode worker still, so that a queue forms however fast the machine is."""
-    worker = server.children()["decode-0"]
-    worker.send_signal(signal.SIGSTOP)
+    server.decode.send_signal(signal.SIGSTOP)
     try:
         yield
     finally:
-        worker.send_signal(signal.SIGCONT)
+        server.decode.send_signal(signal.SIGCONT)
 
 
 async def until_waiting(session, count):
@@ -59,8 +67,9 @@ async def test_ten_thousand_waiting_are_still_in_lpm_order(llama):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     hot = prompt(80, "hot")
-    with Server(llama.folder, *ONE_AT_A_TIME, "--max-overtake-seconds", 3600) as server:
+    with one_at_a_time(llama, "--max-overtake-seconds", 3600) as server:
         server.complete(hot, 1)
+        server.wait_for_index()
         async with server.session() as session:
             # Long replies keep the queue full, where a pause this long would count as a death.
             cold = []
@@ -94,13 +103,14 @@ async def test_ten_thousand_waiting_are_still_in_lpm_order(llama):
 @pytest.fixture(scope="module")
 def bounded(llama):
     flags = ("--max-overtake-seconds", 2, "--max-queued-requests", 6)
-    with Server(llama.folder, *ONE_AT_A_TIME, *flags) as server:
+    with one_at_a_time(llama, *flags) as server:
         yield server
 
 
 async def test_past_the_bound_nothing_overtakes_a_cold_request(bounded):
     hot = prompt(64, "hot")
     bounded.complete(hot, 1)
+    bounded.wait_for_index()
     requests = {"cold": (prompt(64, "cold"), {})}
     requests |= {f"hot{index}": ([*hot, index], {}) for index in range(3)}
     order = await finishing_order(bounded, requests, lambda _: asyncio.sleep(2))
@@ -110,6 +120,7 @@ async def test_past_the_bound_nothing_overtakes_a_cold_request(bounded):
 async def test_steady_hot_traffic_does_not_starve_a_cold_request(bounded):
     hot = prompt(64, "steady")
     bounded.complete(hot, 1)
+    bounded.wait_for_index()
 
     async def keep_busy():
         for _ in range(2000):
@@ -142,8 +153,7 @@ async def test_a_lower_priority_goes_first(bounded):
 
 
 async def test_with_caching_off_the_order_is_fcfs_and_the_hand_off_works(llama):
-    flags = ("--disable-radix-cache", "--max-running-requests", 1)
-    with Server(llama.folder, *flags) as server:
+    with one_at_a_time(llama, "--disable-radix-cache", with_prefill=True) as server:
         assert "fcfs" in server.log
         for _ in range(2):
             reply = server.complete(prompt(300), 8)
@@ -156,11 +166,12 @@ async def test_with_caching_off_the_order_is_fcfs_and_the_hand_off_works(llama):
 
 
 async def test_the_priority_policy_ignores_the_cache_on_a_short_dummy_model(llama):
-    flags = ("--scheduling-policy", "priority", "--load-format", "dummy", "--max-model-len", 64)
-    with Server(llama.folder, *ONE_AT_A_TIME, *flags) as server:
+    settings = {"LOAD_FORMAT": "dummy", "MAX_MODEL_LEN": 64}
+    with one_at_a_time(llama, "--scheduling-policy", "priority", **settings) as server:
         reply = server.complete(prompt(50), 100)
         assert (len(tokens_of(reply)), reply["choices"][0]["finish_reason"]) == (14, "length")
         assert tokens_of(reply) != llama.greedy(prompt(50), 14)
+        server.wait_for_index()
         requests = {
             "cold": (prompt(40), {}),
             "cached": (prompt(50), {}),
