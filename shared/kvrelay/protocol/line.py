@@ -49,10 +49,13 @@ class Line:
     def _look_soon(self) -> None:
         if not self._is_look_due:
             self._is_look_due = True
-            self._loop.call_soon(self._read)
+            self._loop.call_soon(self._look)
+
+    def _look(self) -> None:
+        self._is_look_due = False
+        self._read()
 
     def _read(self) -> None:
-        self._is_look_due = False
         for _ in range(READ_BURST):
             if not self._has_message():
                 return
