@@ -16,6 +16,7 @@ from benchmarks.simulated_cluster import (
     SimulatedCluster,
 )
 from kvrelay.errors import StartupError
+from kvrelay.options import GPU_PAGE_SIZE
 from kvrelay.options import GatewayOptions
 from kvrelay.protocol.messages import Role, Sampling
 from kvrelay.radix.names import page_names, token_array
@@ -114,7 +115,7 @@ def main() -> None:
         choices=["kvrelay", "round-robin"],
         default=["kvrelay", "round-robin"],
     )
-    parser.add_argument("--page-size", type=int, default=16)
+    parser.add_argument("--page-size", type=int, default=GPU_PAGE_SIZE)
     parser.add_argument("--host-cache-gb", type=float, default=0)
     parser.add_argument(
         "--link-gb", type=float, default=LINK_BYTES_PER_SECOND / 1e9, help="a second"

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.startup import start_runner
-from kvrelay.options import DecodeOptions, EngineOptions
+from kvrelay.options import GPU_PAGE_SIZE, DecodeOptions, EngineOptions
 from kvrelay.protocol.messages import Generate, Message, Pages, Peer, Sampling, encode
 from kvrelay_cli.models import prepare_worker
 from kvrelay_decode.engine import DecodeEngine
@@ -63,6 +63,7 @@ def main() -> None:
     options = EngineOptions(
         device="cpu",
         load_format="dummy",
+        page_size=GPU_PAGE_SIZE,
         max_total_tokens=args.batch * longest,
         max_running_requests=args.batch,
         max_step_tokens=4096,

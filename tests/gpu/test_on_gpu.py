@@ -135,7 +135,7 @@ def test_the_whole_service_sizes_its_pools_and_gives_transformers_tokens(llama):
     with Server(llama.folder, "--gpu-memory-fraction", 0.3, device="cuda") as server:
         cold, warm = (server.complete(prompt(300), 20) for _ in range(2))
     assert tokens_of(cold) == tokens_of(warm) == llama.greedy(prompt(300), 20)
-    assert cold["stats"]["transferred_tokens"] == cached_tokens(warm) == 288
+    assert cold["stats"]["transferred_tokens"] == cached_tokens(warm) == 256  # pages of 64
 
 
 @pytest.mark.parametrize("speculative", ["ngram", "draft"])
