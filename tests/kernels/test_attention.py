@@ -1,6 +1,7 @@
 import random
 
 import pytest
+import torch
 
 from kvrelay_kernels import triton_ops, twins
 from kvrelay_kernels.batch import BatchLayout, RaggedBatch, Span
@@ -36,6 +37,20 @@ def test_twin_equals_the_definition_on_a_chunk_of_several_blocks(target, window,
     queries, kv, batch, spans = make(target, [(cached, 300)], head_dim=8)
     actual = twins.paged_attention(queries, kv, batch, window)
     target.assert_close(actual, attention_by_definition(queries, kv, spans, window))
+
+
+@pytest.mark.parametrize("window", [None, 20])
+@pytest.mark.parametrize("lengths", [[(70, 1)], [(0, 70)], [(37, 200), (5, 1), (40, 3)]])
+def test_twin_equals_the_definition_on_pages_in_a_row_in_any_layer(target, window, lengths):
+    spans = [
+        Span([0] * new, cached, range(1 + 20 * index, 20 * (index + 1)))
+        for index, (cached, new) in enumerate(lengths)
+    ]
+    batch = on_device(spans, 16, 3, target.device)
+    queries = target.randn(len(batch.tokens), 6, 8)
+    for kv in torch.stack([random_kv(target, spans, 16, 2, 8) for _layer in range(2)]):
+        actual = twins.paged_attention(queries, kv, batch, window)
+        target.assert_close(actual, attention_by_definition(queries, kv, spans, window))
 
 
 def test_a_batch_of_tiles_alone_divides_no_keys(target):

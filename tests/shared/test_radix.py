@@ -23,6 +23,15 @@ def fill(cache, path):
     cache.release(lease)
 
 
+def test_a_run_of_pages_is_given_out_again_in_its_order():
+    cache = RadixCache(POOL)
+    for is_published in (False, True, False):
+        cache.grow(lease := cache.acquire([]), POOL)
+        assert list(lease.pages) == list(range(POOL))
+        cache.publish(lease, names_of([1] * POOL * is_published))
+        cache.release(lease)
+
+
 class CacheMachine(RuleBasedStateMachine):
     """Pretends to write each page, so that a page shared or reused wrongly shows in its content."""
 

@@ -37,17 +37,18 @@ class _DenseAttention:
         self.copy, self.slot_size = workspace[: slots.size], kv_heads * head_dim
         self.keys, self.values = self.copy.view(*slots.shape, kv_heads, head_dim).transpose(2, 3)
         # A sequence whose pages lie in a row is read where it is.
-        self.offsets = None
-        if count == 1 and kv.dtype == queries.dtype and (np.diff(call.slots) == 1).all():
-            self.offsets = (slots[:, 0, 0] * self.slot_size).tolist()
-            self.layout = self.keys.shape, self.keys.stride()
+        self.is_in_place = (
+            count == 1 and kv.dtype == queries.dtype and (np.diff(call.slots) == 1).all()
+        )
+        self.layout = self.keys.shape, self.keys.stride()
+        self.offsets = (slots[:, 0, 0] * self.slot_size).tolist()
         self.mask = None
         if call.visible is not None:
             is_hidden = torch.from_numpy(~call.visible.repeat(fold, axis=1)[:, None]).to(kv.device)
             self.mask = queries.new_zeros(is_hidden.shape).masked_fill_(is_hidden, -math.inf)
 
     def _keys_and_values(self, kv: Tensor) -> list[Tensor]:
-        if self.offsets:
+        if self.is_in_place:
             start = kv.storage_offset()
             return [kv.as_strided(*self.layout, start + offset) for offset in self.offsets]
         kv_slots = kv.view(-1, self.slot_size)
