@@ -16,8 +16,7 @@ from benchmarks.simulated_cluster import (
     SimulatedCluster,
 )
 from kvrelay.errors import StartupError
-from kvrelay.options import GPU_PAGE_SIZE
-from kvrelay.options import GatewayOptions
+from kvrelay.options import GPU_PAGE_SIZE, GatewayOptions
 from kvrelay.protocol.messages import Role, Sampling
 from kvrelay.radix.names import page_names, token_array
 from kvrelay_cli.bench.trace import BLOCK_TOKENS, Line, read_trace
