@@ -160,12 +160,13 @@ def test_a_stream_that_outlasts_a_drain_moves_on(cluster, llama):
 def test_a_hung_worker_exits_and_its_request_is_finished_elsewhere(cluster, llama):
     gateway, hung = cluster.gateway(), cluster.decode("--hang-timeout-seconds", 1, fault="hangs")
     gateway.wait_to_see(hung)
-    stream = gateway.stream(MARK, 5)
+    tokens = prompt(62) + MARK  # which ends in the second step
+    stream = gateway.stream(tokens, 5)
     with ThreadPoolExecutor(1) as pool:
         events = pool.submit(list, stream)
         assert hung.wait() == 1
         cluster.decode()
-    assert streamed_tokens(events.result()) == llama.greedy(MARK, 5)
+    assert streamed_tokens(events.result()) == llama.greedy(tokens, 5)
     assert "hung: its step has finished no layer in 1 s" in hung.log
 
 

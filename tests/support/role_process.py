@@ -27,9 +27,17 @@ def _on_mark(action):
     from kvrelay.engine.runner import ModelRunner
 
     run_step = ModelRunner.run
+    written = {}  # by page and position, since a full step may end in the middle of the mark
+
+    def ends_mark(span, page_size):
+        positions = range(max(span.start - len(MARK) + 1, 0), span.start + len(span.tokens))
+        slots = [(span.pages[position // page_size], position) for position in positions]
+        written.update(zip(slots[-len(span.tokens) :], span.tokens, strict=True))
+        tokens = [written.get(slot) for slot in slots]
+        return any(tokens[at : at + len(MARK)] == MARK for at in range(len(tokens)))
 
     def run_marked(runner, spans, *more):
-        if any(bytes(map(MARK[0].__eq__, span.tokens)).count(b"\1" * len(MARK)) for span in spans):
+        if any(ends_mark(span, runner.page_size) for span in spans):
             action(runner)
         return run_step(runner, spans, *more)
 
