@@ -76,8 +76,17 @@ class RaggedBatch:
     max_partials: int = 0
     # What the twins work out once for all layers. So a batch must not outlive its step.
     memo: dict[Hashable, Any] = field(default_factory=dict, compare=False, repr=False)
+    # For each token, where its sequence's page ids begin in `pages`. CPU attention needs no tiles.
+    page_starts: Tensor = _NOT_GIVEN
 
     def __post_init__(self) -> None:
+        if self.page_starts is _NOT_GIVEN:
+            starts = vars(self)["page_starts"] = self.tokens.new_zeros(len(self.tokens))
+            for first, count, _, page_start, _ in (
+                self.short_tiles.tolist() + self.long_tiles.tolist()
+            ):
+                if first >= 0:
+                    starts[first : first + count] = page_start
         if self.partial_starts is not _NOT_GIVEN:
             return
         unused = self.tokens.new_zeros(len(self.tokens) + 1)
@@ -143,6 +152,7 @@ class BatchLayout:
             "tokens": self.num_tokens,
             "positions": self.num_tokens,
             "slots": self.num_tokens,
+            "page_starts": self.num_tokens,
             "short_tiles": self.num_short_tiles * TILE_FIELDS,
             "long_tiles": self.num_long_tiles * TILE_FIELDS,
             "short_ranges": self.num_short_tiles * RANGE_FIELDS,
@@ -221,7 +231,8 @@ def pack_step(
     packed[sections["slots"]] = -1
     packed[sections["partial_starts"]] = plan.partial_starts[-1]
     step = {"tokens": np.asarray(all_tokens), "positions": positions, "slots": slots}
-    for name, values in (step | plan._asdict() | {"pages": page_ids}).items():
+    step |= {"page_starts": page_starts, "pages": page_ids}
+    for name, values in (step | plan._asdict()).items():
         if values.size:
             packed[sections[name]][: values.size] = values.ravel()
     return packed, layout

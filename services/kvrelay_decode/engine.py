@@ -19,6 +19,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
 import numpy as np
+import torch
 from msgspec.structs import replace
 from torch import Tensor
 
@@ -240,7 +241,7 @@ class DecodeEngine(Engine[Generation]):
 
     def _warm_up_sampler(self) -> None:
         model = self.runner.model
-        hidden = model.embedding.new_zeros(1, self.runner.config.hidden_size)
+        hidden = torch.zeros(1, model.config.hidden_size, dtype=model.dtype, device=model.device)
         elaborate = Sampling(
             max_tokens=1, temperature=1, top_p=0.5, repetition_penalty=2, top_logprobs=1
         )

@@ -61,14 +61,14 @@ def _start_runner(spec: WorkerSpec, pool_tokens: int | None) -> ModelRunner:
 
 
 def _capacity(spec: WorkerSpec, model: LoadedModel, pool_tokens: int | None) -> Capacity:
-    options, config, embedding = spec.options, spec.model, model.decoder.embedding
-    step_tokens = options.max_step_tokens or (2048 if embedding.is_cuda else 512)
-    sequences = options.max_running_requests or (256 if embedding.is_cuda else 64)
-    token_bytes = memory.token_bytes(config, options, embedding.element_size())
+    options, config, on_gpu = spec.options, spec.model, model.decoder.device.type == "cuda"
+    step_tokens = options.max_step_tokens or (2048 if on_gpu else 512)
+    sequences = options.max_running_requests or (256 if on_gpu else 64)
+    token_bytes = memory.token_bytes(config, options, model.decoder.dtype.itemsize)
 
     if pool_tokens:
         tokens = pool_tokens
-    elif embedding.is_cuda:
+    elif on_gpu:
         tokens = _gpu_pool_tokens(spec, model, token_bytes, step_tokens, sequences)
     else:
         tokens = options.max_total_tokens or memory.cpu_pool_tokens(token_bytes)
@@ -89,7 +89,7 @@ def _gpu_pool_tokens(
 ) -> int:
     """By rank 0's card, since no other rank holds more."""
     options, config = spec.options, spec.model
-    element_bytes = model.decoder.embedding.element_size()
+    element_bytes = model.decoder.dtype.itemsize
     transfer = token_bytes * options.page_size, step_tokens // options.page_size
     torch.cuda.empty_cache()  # loading leaves the parts of fused matrices behind
     worker_bytes = (

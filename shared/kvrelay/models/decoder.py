@@ -113,6 +113,7 @@ class Decoder:
             weights, f"{config.prefix}.embed_tokens.weight", *vocabulary, part=words
         )
         self.embedding = keep(embedding)
+        self.device, self.dtype = embedding.device, embedding.dtype
         self.layers = [
             Layer(config, weights, index, shard, storage, kernels)
             for index in range(config.num_layers)

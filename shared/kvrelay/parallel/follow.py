@@ -34,7 +34,7 @@ def follow(orders: Iterator[commands.Command]) -> None:
     shard = join_group(join.rank, size, join.rendezvous, hardware.device)
     model, kv_only = load_model(spec, hardware, shard).decoder, spec.role == "prefill"
     # What matters of these is that they are given, which keeps a step out of the graphs.
-    no_embeddings = model.embedding, model.embedding
+    no_embeddings = torch.empty(0), torch.empty(0)
 
     for order in orders:
         match order:
