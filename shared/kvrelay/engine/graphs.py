@@ -61,6 +61,7 @@ class StepGraphs:
         layouts: list[BatchLayout],
         max_page_ids: int,
         device: torch.device,
+        max_trimmed_tokens: int = MAX_TRIMMED_TOKENS,
     ) -> None:
         size = layouts[-1].header_size + max_page_ids
         self.packed = torch.zeros(size, dtype=torch.int32, device=device)  # every graph's input
@@ -73,7 +74,7 @@ class StepGraphs:
             layout.view(self.packed.zero_()).slots.fill_(-1)  # a step of nothing but padding
             most = Launches.LONG_TILES if layout.num_long_tiles else Launches.MERGE
             replay = capture(partial(run, layout, most))
-            fewer = list(Launches)[: most if layout.num_tokens <= MAX_TRIMMED_TOKENS else 0]
+            fewer = list(Launches)[: most if layout.num_tokens <= max_trimmed_tokens else 0]
             trimmed = tuple(capture(partial(run, layout, launches)) for launches in fewer)
             self._graphs.insert(0, Graph(layout, replay, trimmed))
 
