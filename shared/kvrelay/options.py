@@ -52,7 +52,11 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
         bool, flag("hold MXFP4 scales in half the bytes, wherever that is exact")
     ] = False
     kernels: Annotated[
-        Literal["auto", "triton", "torch"], flag("auto is Triton on a GPU and torch on CPU")
+        Literal["auto", "triton", "cpu", "torch"],
+        flag(
+            "auto is Triton on a GPU, and on CPU the compiled kernels, "
+            "or torch's ops if there is no C compiler"
+        ),
     ] = "auto"
     gpu_memory_fraction: Annotated[
         Annotated[float, Meta(gt=0, le=1)],
