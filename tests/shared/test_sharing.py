@@ -1,6 +1,7 @@
 """The launcher's keeper, with real sockets and real shared memory."""
 
 import gc
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -68,7 +69,7 @@ def test_the_first_offer_stands_and_no_descriptor_leaks(keeper):
 
 
 def test_two_models_read_one_copy_of_every_tensor(keeper, llama, monkeypatch):
-    monkeypatch.setattr(blocks_module, "MIN_SHARED_BYTES", 1)
+    monkeypatch.setattr(blocks_module, "MIN_SHARED_CPU_BYTES", 1)
     folder = Path(llama.folder)
 
     def load():
@@ -90,6 +91,28 @@ def test_a_worker_whose_files_have_changed_keeps_its_own_and_harms_nobody(keeper
     assert (late.keep(torch.zeros(size)) == 0).all()
     assert (old == 1).all()
     assert late.nbytes == 0
+
+
+@pytest.mark.parametrize(("start", "size"), [(0, 2**17), (0, 2**17 + 3), (3, 2**17)])
+def test_weights_are_compared_to_the_last_byte_of_the_last_slice(keeper, monkeypatch, start, size):
+    monkeypatch.setattr(blocks_module, "COMPARED_BYTES", 2**12)
+    weight = torch.ones(start + size, dtype=torch.uint8)[start:]
+    first, same, other = (SharedWeights(connect(keeper)) for _ in range(3))
+    first.keep(weight)
+    same.keep(weight)
+    weight[-1] = 2
+    other.keep(weight)
+    assert (first.nbytes, same.nbytes, other.nbytes) == (size, size, 0)
+
+
+def test_a_mapping_needs_no_open_descriptor_and_no_os_memfd_create(keeper, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    blocks = connect(keeper)
+    blocks.give("weight", torch.ones(8, dtype=torch.uint8))
+    before = psutil.Process().num_fds()
+    mappings = [blocks.find("weight", 8) for _ in range(20)]
+    assert psutil.Process().num_fds() <= before
+    assert torch.cat(mappings).tolist() == [1] * 160
 
 
 @given(st.lists(st.one_of(st.integers(1, 1500), st.integers(-5, 0)), max_size=40))

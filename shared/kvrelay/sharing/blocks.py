@@ -1,7 +1,7 @@
 """Named blocks of one device's memory, as tensors of bytes."""
 
+import ctypes
 import itertools
-import mmap
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +14,9 @@ from kvrelay.sharing import cuda
 from kvrelay.sharing.keeper import KeeperClient
 
 MIN_SHARED_BYTES = 2 * 2**20  # a GPU rounds every block up to this
+MIN_SHARED_CPU_BYTES = 64 * 2**10
+COMPARED_BYTES = 16 * 2**20  # bounds the temporary that a comparison makes
+_MFD_CLOEXEC = 1
 
 
 class Blocks:
@@ -50,7 +53,7 @@ class Blocks:
     @contextmanager
     def _created(self, nbytes: int) -> Iterator[tuple[int, Tensor]]:
         if self._gpu is None:
-            descriptor = os.memfd_create("kvrelay")  # not limited by the size of /dev/shm
+            descriptor = _memfd_create()
             os.ftruncate(descriptor, nbytes)
         else:
             descriptor = cuda.create(nbytes, self._gpu)
@@ -61,7 +64,9 @@ class Blocks:
 
     def _map(self, descriptor: int, nbytes: int, *, writable: bool) -> Tensor:
         if self._gpu is None:
-            return torch.frombuffer(mmap.mmap(descriptor, nbytes), dtype=torch.uint8)
+            # Unlike Python's mmap, torch keeps no descriptor open for each mapping.
+            path = f"/proc/self/fd/{descriptor}"
+            return torch.from_file(path, shared=True, size=nbytes, dtype=torch.uint8, device="cpu")
         torch.cuda.current_stream().query()  # gives this thread the device's context
         mapping = cuda.Mapping(descriptor, nbytes, self._gpu, writable=writable)
         return torch.as_tensor(mapping, device=torch.device("cuda", self._gpu))
@@ -77,17 +82,34 @@ class SharedWeights:
 
     def keep(self, tensor: Tensor) -> Tensor:
         name = f"weight {next(self._numbers)}"
-        if tensor.nbytes < MIN_SHARED_BYTES or not tensor.is_contiguous():
+        least = MIN_SHARED_BYTES if tensor.is_cuda else MIN_SHARED_CPU_BYTES
+        if tensor.nbytes < least or not tensor.is_contiguous():
             return tensor
         own = tensor.flatten().view(torch.uint8)
         if (shared := self._blocks.find(name, own.nbytes)) is None:
             self._blocks.give(name, own)
             shared = self._blocks.find(name, own.nbytes)
         # They differ if the files have changed since the first worker read them.
-        if shared is None or not torch.equal(shared, own):
+        if shared is None or not _same_bytes(shared, own):
             return tensor
         self.nbytes += own.nbytes
         return shared.view(tensor.dtype).view(tensor.shape)
+
+
+def _same_bytes(shared: Tensor, own: Tensor) -> bool:
+    """Both are [bytes]. torch compares an element at a time, so wider elements are faster."""
+    is_aligned = not any(size % 8 for size in (own.nbytes, own.storage_offset(), own.data_ptr()))
+    word = torch.int64 if is_aligned else torch.uint8
+    slices = zip(shared.split(COMPARED_BYTES), own.split(COMPARED_BYTES), strict=True)
+    return all(torch.equal(theirs.view(word), ours.view(word)) for theirs, ours in slices)
+
+
+def _memfd_create() -> int:
+    """The size of /dev/shm does not limit a memfd. conda-forge's Python has no os.memfd_create."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"kvrelay", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    return descriptor
 
 
 def _uuid(gpu: int) -> str:
