@@ -11,3 +11,8 @@ class WorkerHungError(RuntimeError):
 
 class RankLostError(RuntimeError):
     """One of a worker's processes has ended, so the others must too."""
+
+
+def cause_of(error: Exception) -> str:
+    """Leaves out any remedy or advice that follows the cause."""
+    return str(error).partition("\n")[0].partition("; ")[0] or type(error).__name__

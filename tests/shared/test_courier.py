@@ -7,11 +7,11 @@ from collections import Counter
 import pytest
 import torch
 
-from kvrelay.protocol.messages import Pages, PeerGone, Stripe
+from kvrelay.protocol.messages import FetchFailed, Pages, PeerGone, Stripe
 from kvrelay.protocol.switchboard import Switchboard
 from kvrelay.sharing.blocks import Blocks
 from kvrelay.sharing.keeper import KeeperClient
-from kvrelay.transfer import lanes
+from kvrelay.transfer import copier, courier, lanes
 from kvrelay.transfer.courier import Courier
 from tests.support.keeper import running_keeper
 
@@ -21,10 +21,13 @@ CPU = torch.device("cpu")
 class End:
     def __init__(self, name, keeper):
         self.frames, self.gone, self.counts, self.lanes_used = [], [], Counter(), set()
+        self.failures = []
         self.board = Switchboard(self._receive)
         self.courier = Courier(
             self.board,
-            lambda _, pages, data: self.frames.append((pages.first_page, data.tolist())),
+            lambda _, pages, data: self.frames.append(
+                (pages.first_page, None if data is None else data.tolist())
+            ),
             lambda direction, route, size: self.counts.update([(direction, route)]),
         )
         self.courier.equip(CPU, keeper and Blocks(KeeperClient(keeper), CPU), name, 8192)
@@ -32,6 +35,9 @@ class End:
     def _receive(self, peer, message, payload):
         if isinstance(message, PeerGone):
             self.gone.append(self.courier.on_gone(peer))
+            return
+        if isinstance(message, FetchFailed):
+            self.failures.append(message)
             return
         if isinstance(message, Stripe):
             self.lanes_used.add(peer)
@@ -104,6 +110,45 @@ async def test_workers_of_different_launchers_use_the_lanes(connect):
         holder.send(random_frames(1))
         await until(lambda: receiver.frames)
     assert receiver.counts == {("received", "frames"): 1}
+
+
+def break_down(*_, **__):
+    raise RuntimeError("CUDA error: unspecified launch failure")
+
+
+async def test_without_an_outbox_a_worker_warns_and_uses_the_lanes(connect, caplog):
+    with running_keeper() as keeper:
+        ends = await connect(keeper, f"{keeper}-absent")
+        for end in ends:
+            end.send(random_frames(1))
+        await until(lambda: all(end.frames for end in ends))
+    assert [end.counts["received", "frames"] for end in ends] == [1, 1]
+    assert "Connection refused; --kv-transfer frames silences this" in caplog.text
+
+
+@pytest.mark.parametrize("is_near", [False, True])
+async def test_a_failed_copy_out_is_reported_and_frees_its_slot(connect, monkeypatch, is_near):
+    with running_keeper() as keeper:
+        holder, receiver = await connect(keeper, keeper if is_near else None)
+        with monkeypatch.context() as patch:
+            patch.setattr(copier.Fence, "wait", break_down)
+            holder.send([(0, [1] * 7000)])
+            await until(lambda: receiver.failures)
+        holder.send([(1, [2] * 7000)])
+        await until(lambda: receiver.frames)
+    assert receiver.frames == [(1, [2] * 7000)]
+    assert receiver.counts == {("received", "outbox" if is_near else "frames"): 1}
+
+
+@pytest.mark.parametrize("is_near", [False, True])
+async def test_a_failed_copy_in_is_reported_and_frees_its_slot(connect, monkeypatch, is_near):
+    with running_keeper() as keeper:
+        holder, receiver = await connect(keeper, keeper if is_near else None)
+        monkeypatch.setattr(*((courier, "take") if is_near else (torch, "empty")), break_down)
+        holder.send([(0, [1] * 7000)])
+        await until(lambda: receiver.frames)
+        assert receiver.frames == [(0, None)]
+        await until(lambda: not holder.courier.lanes.session(holder.peer).berths)
 
 
 async def test_the_loss_of_any_lane_ends_the_session_at_both_ends(connect):

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -12,6 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvrelay.errors import StartupError
 from kvrelay.models.config import read_config
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.storage import Storage
@@ -113,6 +115,27 @@ def test_a_mapping_needs_no_open_descriptor_and_no_os_memfd_create(keeper, monke
     mappings = [blocks.find("weight", 8) for _ in range(20)]
     assert psutil.Process().num_fds() <= before
     assert torch.cat(mappings).tolist() == [1] * 160
+
+
+@pytest.mark.parametrize("error", [OSError("no memfd"), StartupError("no memfd; advice")])
+def test_a_worker_that_cannot_share_warns_once_and_keeps_its_own(
+    keeper, monkeypatch, caplog, error
+):
+    monkeypatch.setattr(blocks_module, "_memfd_create", Mock(side_effect=error))
+    shared, weight = SharedWeights(connect(keeper)), torch.ones(2**16)
+    assert shared.keep(weight) is shared.keep(weight) is weight
+    assert shared.nbytes == 0
+    (warning,) = caplog.messages
+    assert warning.endswith("no memfd; --no-share-memory silences this")
+
+
+def test_on_cpu_each_rank_shares_its_own_part(keeper, monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    for rank in (0, 1, 1, 0):
+        monkeypatch.setattr(torch.distributed, "get_rank", Mock(return_value=rank))
+        shared, part = SharedWeights(connect(keeper)), torch.full((2**16,), rank)
+        shared.keep(part)
+        assert shared.nbytes == part.nbytes
 
 
 @given(st.lists(st.one_of(st.integers(1, 1500), st.integers(-5, 0)), max_size=40))

@@ -2,17 +2,24 @@
 
 import ctypes
 import itertools
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from kvrelay.engine.device import Fence
+from kvrelay.errors import StartupError, cause_of
 from kvrelay.sharing import cuda
 from kvrelay.sharing.keeper import KeeperClient
 
+logger = logging.getLogger(__name__)
+
+# The driver, the kernel and torch raise these when they refuse to make or map a block.
+SHARING_ERRORS = StartupError, MemoryError, OSError, RuntimeError
 MIN_SHARED_BYTES = 2 * 2**20  # a GPU rounds every block up to this
 MIN_SHARED_CPU_BYTES = 64 * 2**10
 COMPARED_BYTES = 16 * 2**20  # bounds the temporary that a comparison makes
@@ -73,27 +80,48 @@ class Blocks:
 
 
 class SharedWeights:
-    """Swaps each tensor that a worker loads for the copy that all workers on the device read."""
+    """Swaps each tensor that a worker loads for the copy that all workers on the device read.
+
+    If sharing fails, it warns once, and the worker keeps its own copy of the remaining tensors.
+    """
 
     def __init__(self, blocks: Blocks) -> None:
         self.nbytes = 0  # of the tensors that were swapped
         self._blocks = blocks
         self._numbers = itertools.count()
+        self._has_failed = False
+        # On CPU all the ranks are on one device, and each has its own part of the weights.
+        self._rank = dist.get_rank() if dist.is_initialized() else 0
 
     def keep(self, tensor: Tensor) -> Tensor:
-        name = f"weight {next(self._numbers)}"
+        name = f"weight {next(self._numbers)} of rank {self._rank}"
         least = MIN_SHARED_BYTES if tensor.is_cuda else MIN_SHARED_CPU_BYTES
-        if tensor.nbytes < least or not tensor.is_contiguous():
+        if self._has_failed or tensor.nbytes < least or not tensor.is_contiguous():
             return tensor
         own = tensor.flatten().view(torch.uint8)
-        if (shared := self._blocks.find(name, own.nbytes)) is None:
-            self._blocks.give(name, own)
-            shared = self._blocks.find(name, own.nbytes)
+        try:
+            shared = self._find_or_give(name, own)
+        except SHARING_ERRORS as error:
+            self._has_failed = True
+            logger.warning(
+                "this worker keeps its own copy of the weights, since sharing them failed: %s; "
+                "--no-share-memory silences this",
+                cause_of(error),
+            )
+            return tensor
         # They differ if the files have changed since the first worker read them.
         if shared is None or not _same_bytes(shared, own):
             return tensor
         self.nbytes += own.nbytes
         return shared.view(tensor.dtype).view(tensor.shape)
+
+    def _find_or_give(self, name: str, own: Tensor) -> Tensor | None:
+        if own.is_cuda:  # neither a block nor another worker can use what torch has cached
+            torch.cuda.empty_cache()
+        if (shared := self._blocks.find(name, own.nbytes)) is not None:
+            return shared
+        self._blocks.give(name, own)
+        return self._blocks.find(name, own.nbytes)
 
 
 def _same_bytes(shared: Tensor, own: Tensor) -> bool:

@@ -40,8 +40,12 @@ def create(nbytes: int, gpu: int) -> int:
     """Returns the descriptor of a new block."""
     handle, descriptor = c_uint64(), c_int()
     _call("cuMemCreate", byref(handle), _rounded(nbytes, gpu), byref(_properties(gpu)), _NO_FLAGS)
-    _call("cuMemExportToShareableHandle", byref(descriptor), handle, _FILE_DESCRIPTOR, _NO_FLAGS)
-    _call("cuMemRelease", handle)
+    try:
+        _call(
+            "cuMemExportToShareableHandle", byref(descriptor), handle, _FILE_DESCRIPTOR, _NO_FLAGS
+        )
+    finally:
+        _call("cuMemRelease", handle)
     return descriptor.value
 
 
@@ -54,11 +58,13 @@ class Mapping:
         _call(
             "cuMemImportFromShareableHandle", byref(handle), c_void_p(descriptor), _FILE_DESCRIPTOR
         )
-        _call("cuMemAddressReserve", byref(address), size, c_size_t(0), c_uint64(0), _NO_FLAGS)
-        _call("cuMemMap", address, size, c_size_t(0), handle, _NO_FLAGS)
-        _call("cuMemRelease", handle)
-        _call("cuMemSetAccess", address, size, byref(access), c_size_t(1))
+        try:
+            _call("cuMemAddressReserve", byref(address), size, c_size_t(0), c_uint64(0), _NO_FLAGS)
+            _call("cuMemMap", address, size, c_size_t(0), handle, _NO_FLAGS)
+        finally:  # a worker goes on after a failure, and then needs the block's memory back
+            _call("cuMemRelease", handle)
         weakref.finalize(self, _unmap, address, size).atexit = False
+        _call("cuMemSetAccess", address, size, byref(access), c_size_t(1))
         self.__cuda_array_interface__ = {
             "shape": (nbytes,),
             "typestr": "|u1",

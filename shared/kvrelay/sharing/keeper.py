@@ -62,7 +62,7 @@ class KeeperClient:
     def __init__(self, address: str) -> None:
         self.address = address
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._socket.connect(f"\0{address}")
+        self._is_connected = False  # connecting at first use lets its failure be handled there
         self._lock = threading.Lock()
 
     def find(self, name: str) -> int | None:
@@ -70,16 +70,24 @@ class KeeperClient:
 
     def give(self, name: str, descriptor: int) -> None:
         """Has no effect if another worker was first."""
-        os.close(*self._ask(_FOR_GOOD, name, [descriptor]))
+        self._offer(_FOR_GOOD, name, descriptor)
 
     def lend(self, name: str, descriptor: int) -> None:
         """The keeper forgets it when this client is closed, or its process ends."""
-        os.close(*self._ask(_ON_LOAN, name, [descriptor]))
+        self._offer(_ON_LOAN, name, descriptor)
 
     def close(self) -> None:
         self._socket.close()
 
+    def _offer(self, term: bytes, name: str, descriptor: int) -> None:
+        if not (kept := self._ask(term, name, [descriptor])):
+            raise OSError("the launcher did not keep a descriptor, and may be at its ulimit -n")
+        os.close(*kept)
+
     def _ask(self, term: bytes, name: str, offered: list[int]) -> list[int]:
         with self._lock:
+            if not self._is_connected:
+                self._socket.connect(f"\0{self.address}")
+                self._is_connected = True
             socket.send_fds(self._socket, [term + name.encode()], offered)
             return socket.recv_fds(self._socket, 1, 1)[1]

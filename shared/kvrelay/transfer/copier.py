@@ -6,7 +6,7 @@ On CPU a frame is the tensor's own memory.
 
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -16,13 +16,25 @@ from kvrelay.engine.device import Fence
 logger = logging.getLogger(__name__)
 
 
+def _ignore() -> None:
+    """A failure is logged in any case."""
+
+
 class Copier:
-    """Has one thread each way, so frames keep their order. Callbacks run on that thread."""
+    """Has one thread each way, so frames keep their order. Callbacks run on that thread.
+
+    If a copy raises, its `on_failure` is called in place of `then`.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._outward, self._inward = _Way(device), _Way(device)
 
-    def to_frame(self, data: Tensor, then: Callable[[memoryview], None]) -> None:
+    def to_frame(
+        self,
+        data: Tensor,
+        then: Callable[[memoryview], None],
+        on_failure: Callable[[], None] = _ignore,
+    ) -> None:
         """Call it from the thread whose stream produces `data`."""
 
         def copy() -> None:
@@ -30,9 +42,11 @@ class Copier:
             Fence(data.device).wait()
             then(host.flatten().view(torch.uint8).numpy().data)
 
-        self.when_written(copy)
+        self.when_written(copy, on_failure)
 
-    def when_written(self, then: Callable[[], None]) -> None:
+    def when_written(
+        self, then: Callable[[], None], on_failure: Callable[[], None] = _ignore
+    ) -> None:
         """Calls `then` once all that the calling thread has queued on the device is done."""
         written = Fence(self._outward.device)
 
@@ -40,10 +54,13 @@ class Copier:
             written.wait()
             then()
 
-        self._outward.submit(wait)
+        self._outward.submit(wait, on_failure)
 
     def to_device(
-        self, frame: memoryview | Sequence[memoryview], then: Callable[[Tensor], None]
+        self,
+        frame: memoryview | Sequence[memoryview],
+        then: Callable[[Tensor], None],
+        on_failure: Callable[[], None] = _ignore,
     ) -> None:
         """Gives `then` the bytes of a frame, or of its stripes in a row."""
         stripes, device = [frame] if isinstance(frame, memoryview) else frame, self._inward.device
@@ -57,12 +74,15 @@ class Copier:
                 start += len(stripe)
             return data.to(device, non_blocking=True)
 
-        self.bring_in(join, lambda data: None if data is None else then(data))
+        self.bring_in(join, lambda data: on_failure() if data is None else then(data))
 
     def bring_in(
         self, read: Callable[[], Tensor | None], then: Callable[[Tensor | None], None]
     ) -> None:
-        """Gives `then` what `read` puts on the device, ready for the default stream."""
+        """Gives `then` what `read` puts on the device, ready for the default stream.
+
+        If `read` raises, `then` gets None.
+        """
 
         def copy() -> None:
             data = read()
@@ -72,7 +92,7 @@ class Copier:
                 data.record_stream(torch.cuda.default_stream(data.device))
             then(data)
 
-        self._inward.submit(copy)
+        self._inward.submit(copy, lambda: then(None))
 
     def close(self) -> None:
         for way in (self._outward, self._inward):
@@ -86,15 +106,16 @@ class _Way:
         self.device = device
         self.thread = ThreadPoolExecutor(1, "copier", initializer=self._take_stream)
 
-    def submit(self, job: Callable[[], None]) -> None:
-        self.thread.submit(job).add_done_callback(_log_failure)
+    def submit(self, job: Callable[[], None], on_failure: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                job()
+            except Exception:
+                logger.exception("could not copy a frame of KV")
+                on_failure()
+
+        self.thread.submit(run)
 
     def _take_stream(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.set_stream(torch.cuda.Stream(self.device))
-
-
-def _log_failure(copy: Future[None]) -> None:
-    """The fetch then misses a frame, and its receiver computes the pages instead."""
-    if not copy.cancelled() and (error := copy.exception()):
-        logger.error("could not copy a frame of KV", exc_info=error)

@@ -52,6 +52,11 @@ class Importer(Generic[S]):
     def awaits_computing(self) -> bool:
         return any(fetch.source.computes for fetch in self._imports.values())
 
+    @property
+    def num_computing(self) -> int:
+        """Counts the prompts that prefill workers have in hand for this worker."""
+        return sum(fetch.source.computes for fetch in self._imports.values())
+
     def start(self, sequence: S, peer: Peer, end_page: int, *, compute: bool) -> None:
         """Fetches what a newly admitted sequence lacks before `end_page`. It waits meanwhile."""
         sequence.sources.insert(0, Source(peer, end_page, compute))
@@ -85,9 +90,11 @@ class Importer(Generic[S]):
         sequence, runner = fetch.sequence, self._runner
         assert sequence.lease is not None
         first, end = message.first_page, message.first_page + message.count
+        if data is None:
+            self._fail(fetch, "a frame could not be copied")
+            return
         if (
-            data is None
-            or len(data) != message.count * runner.page_bytes
+            len(data) != message.count * runner.page_bytes
             or first * sequence.page_size != sequence.num_computed
             or end > fetch.end_page
         ):
