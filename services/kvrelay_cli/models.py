@@ -9,9 +9,9 @@ from kvrelay.engine.spec import DraftSpec, WorkerSpec
 from kvrelay.errors import StartupError
 from kvrelay.models.config import ModelConfig, read_config, read_json
 from kvrelay.models.files import fetch_model
-from kvrelay.options import BY_DEVICE, GPU_PAGE_SIZE, DecodeOptions, EngineOptions
+from kvrelay.options import BY_DEVICE, GPU_PAGE_SIZE, ClusterOptions, DecodeOptions, EngineOptions
 from kvrelay.protocol.messages import Role
-from kvrelay_cli.room import check_room
+from kvrelay_cli.room import plan_memory
 from kvrelay_cli.seating import visible_gpus
 
 logger = logging.getLogger(__name__)
@@ -56,6 +56,20 @@ def has_chat_template(folder: Path) -> bool:
     return config.exists() and bool(read_json(config).get("chat_template"))
 
 
+def describe_worker(
+    role: Role, model: str, max_model_len: int | None, engine: EngineOptions, decode: DecodeOptions
+) -> WorkerSpec:
+    """Reads the configs, and downloads no weights."""
+    folder, config = prepare_model(model, max_model_len, with_weights=False)
+    if engine.page_size == BY_DEVICE:
+        page_size = GPU_PAGE_SIZE if visible_gpus(engine) else EngineOptions().page_size
+        engine = replace(engine, page_size=page_size)
+    draft = prepare_draft(decode, config, with_weights=False)
+    return WorkerSpec(
+        role=role, folder=folder, model=config, options=engine, decode=decode, draft=draft
+    )
+
+
 def prepare_worker(
     role: Role,
     model: str,
@@ -63,17 +77,17 @@ def prepare_worker(
     engine: EngineOptions,
     decode: DecodeOptions,
     workers: int = 1,
+    cluster: ClusterOptions | None = None,
 ) -> WorkerSpec:
-    """What each of `workers` on this host runs. The caller adds where, and with whom."""
-    with_weights = engine.load_format != "dummy"
-    folder, config = prepare_model(model, max_model_len, with_weights=False)
-    if engine.page_size == BY_DEVICE:
-        page_size = GPU_PAGE_SIZE if visible_gpus(engine) else EngineOptions().page_size
-        engine = replace(engine, page_size=page_size)
-    check_room(config, engine, workers)
-    draft = prepare_draft(decode, config, with_weights=with_weights)
-    if with_weights:
-        folder = str(fetch_model(model, with_weights=True))
-    return WorkerSpec(
-        role=role, folder=folder, model=config, options=engine, decode=decode, draft=draft
-    )
+    """Downloads the weights if the workers on this host fit. The caller says where they run.
+
+    The workers are those of `cluster`, or without one, `workers` of this role.
+    """
+    spec = describe_worker(role, model, max_model_len, engine, decode)
+    prefill = workers if role == "prefill" else 0
+    cluster = cluster or ClusterOptions(prefill=prefill, decode=workers - prefill)
+    plan_memory(replace(spec, cluster=cluster))
+    if engine.load_format == "dummy":
+        return spec
+    draft = prepare_draft(decode, spec.model, with_weights=True)
+    return replace(spec, folder=str(fetch_model(model, with_weights=True)), draft=draft)

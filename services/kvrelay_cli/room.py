@@ -1,39 +1,99 @@
-"""Refuses a model that cannot fit, before its weights are downloaded.
+"""Plans the memory of a command's workers before any download, and refuses what cannot fit."""
 
-The figures are lower bounds, so nothing that could run is refused.
-"""
-
+import logging
 from pathlib import Path
+from typing import NamedTuple
 
-from kvrelay.engine.memory import GIB, installed_bytes, token_bytes
+from msgspec.structs import replace
+
+from kvrelay.engine.memory import GIB, installed_bytes
+from kvrelay.engine.plan import WorkerPlan, plan_cpu, plan_gpu
+from kvrelay.engine.spec import WorkerSpec
 from kvrelay.errors import StartupError
 from kvrelay.models.config import ModelConfig
-from kvrelay.options import EngineOptions
-from kvrelay_cli.seating import visible_gpus
+from kvrelay.options import ClusterOptions, EngineOptions
+from kvrelay_cli.seating import has_unusable_gpu, seat_workers, visible_gpus, why_no_gpu
+
+logger = logging.getLogger(__name__)
 
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def check_room(config: ModelConfig, options: EngineOptions, workers: int) -> None:
-    is_wide = options.dtype == "float32" or (options.dtype, config.dtype) == ("auto", "float32")
-    if visible_gpus(options):
-        import torch
+class DevicePlan(NamedTuple):
+    name: str
+    total_bytes: int
+    workers: dict[str, WorkerPlan]
 
-        ranks = options.tensor_parallel_size
-        needed = config.weight_bytes(4 if is_wide else 2, options.quantization) / ranks
-        room = torch.cuda.get_device_properties(0).total_memory * options.gpu_memory_fraction
-        _require(
-            needed, room, "on each GPU for weights", "--quantization or --tensor-parallel-size"
+
+def plan_memory(worker: WorkerSpec) -> list[DevicePlan]:
+    """Plans for the workers that `worker.cluster` counts, or raises StartupError."""
+    options, gpus = worker.options, visible_gpus(worker.options)
+    if gpus:
+        return _plan_gpus(worker, gpus)
+    if options.device == "cuda":
+        raise StartupError(f"--device cuda: {why_no_gpu()}, or pass --device cpu")
+    if has_unusable_gpu(options):
+        logger.warning("running on CPU: %s, or pass --device cpu to silence this", why_no_gpu())
+    return [_plan_host(worker)]
+
+
+def check_room(config: ModelConfig, options: EngineOptions, workers: int) -> None:
+    """Raises StartupError unless this host has room for that many decode workers."""
+    cluster = ClusterOptions(prefill=0, decode=workers)
+    plan_memory(
+        WorkerSpec(role="decode", folder="", model=config, options=options, cluster=cluster)
+    )
+
+
+def format_plan(devices: list[DevicePlan]) -> str:
+    row = "  {:<11}{:>12}{:>13}{:>12}{:>13}{:>10}".format
+    lines = []
+    for name, total, workers in devices:
+        weights = next(iter(workers.values())).weight_bytes
+        planned = weights + sum(plan.fixed_bytes + plan.pool_bytes for plan in workers.values())
+        lines += [
+            f"{name}: {_gib(planned)} planned, of {_gib(total)}",
+            f"  weights: {_gib(weights)} for {len(workers)} worker(s)",
+            row("worker", "fixed costs", "KV pool", "KV tokens", "step tokens", "requests"),
+        ]
+        for worker, plan in workers.items():
+            sizes = _gib(plan.fixed_bytes), _gib(plan.pool_bytes), f"{plan.pool_tokens:,}"
+            lines.append(row(worker, *sizes, f"{plan.limits.tokens:,}", plan.limits.sequences))
+    return "\n".join(lines)
+
+
+def _plan_gpus(worker: WorkerSpec, gpus: list[str]) -> list[DevicePlan]:
+    import torch
+
+    if (ranks := worker.options.tensor_parallel_size) > len(gpus):
+        raise StartupError(
+            f"--tensor-parallel-size {ranks} needs as many GPUs; {len(gpus)} are visible"
         )
-    elif options.device != "cuda":  # or its workers will say that there is no GPU
-        # In float32 too, a 16-bit checkpoint's matrices are held in 16 bits.
-        is_wide = is_wide and config.dtype == "float32"
-        needed = workers * config.weight_bytes(4 if is_wide else 2, options.quantization)
-        remedy = "--quantization" + " or --prefill 0" * (workers > 1)
-        _require(needed, _host_bytes(), f"for the weights of {workers} worker(s)", remedy)
-        element_bytes = 4 if options.dtype in ("auto", "float32") else 2
-        pool = (options.max_total_tokens or 0) * token_bytes(config, options, element_bytes)
-        _require(pool, installed_bytes(), "for a KV pool", "fewer --max-total-tokens")
+    devices: dict[str, DevicePlan] = {}
+    for seat in seat_workers(worker.cluster, gpus, ranks):
+        first, *others = seat.environment["CUDA_VISIBLE_DEVICES"].split(",")
+        card = torch.cuda.get_device_properties(gpus.index(first))
+        name = f"GPU {first} ({card.name})"
+        name += f", rank 0 beside GPU {', '.join(others)}" if others else ""
+        device = devices.setdefault(first, DevicePlan(name, card.total_memory, {}))
+        seated = replace(worker, role=seat.role, gpu_share=seat.share)
+        device.workers[seat.name] = plan_gpu(seated, card.total_memory)
+    return list(devices.values())
+
+
+def _plan_host(worker: WorkerSpec) -> DevicePlan:
+    """Pools take memory only as they fill, so only what can never fit is refused."""
+    plans = {
+        seat.name: plan_cpu(replace(worker, role=seat.role, gpu_share=seat.share))
+        for seat in seat_workers(worker.cluster, [], 1)
+    }
+    plan, remedy = next(iter(plans.values())), "--quantization"
+    if len(plans) > 1 and not worker.cluster.share_memory:
+        remedy += " or --share-memory"
+    _require(plan.weight_bytes, _host_bytes(), f"for the weights of {len(plans)} worker(s)", remedy)
+    if worker.options.max_total_tokens:
+        _require(plan.pool_bytes, installed_bytes(), "for a KV pool", "fewer --max-total-tokens")
+    return DevicePlan("CPU", _host_bytes(), plans)
 
 
 def _require(needed: float, room: float, purpose: str, remedy: str) -> None:
@@ -47,3 +107,7 @@ def _require(needed: float, room: float, purpose: str, remedy: str) -> None:
 def _host_bytes() -> int:
     limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
     return installed_bytes() if limit == "max" else min(installed_bytes(), int(limit))
+
+
+def _gib(nbytes: int) -> str:
+    return f"{nbytes / GIB:,.2f} GiB"

@@ -10,14 +10,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from kvrelay.engine.spec import WorkerSpec
 from kvrelay.heap import end_loading
 from kvrelay.options import ClusterOptions, DecodeOptions, EngineOptions, GatewayOptions
 from kvrelay.protocol.addresses import LOOPBACK, bind, join_address
 from kvrelay.protocol.auth import Credentials
 from kvrelay.sharing.keeper import Keeper
 from kvrelay_cli.child import Launch
-from kvrelay_cli.models import has_chat_template, prepare_worker
+from kvrelay_cli.models import describe_worker, has_chat_template, prepare_worker
 from kvrelay_cli.process import allow_many_connections, settle_policy
+from kvrelay_cli.room import format_plan, plan_memory
 from kvrelay_cli.seating import POOL_WEIGHTS, gpu_share, seat_workers, visible_gpus
 from kvrelay_cli.secret import new_secret
 from kvrelay_cli.supervisor import Supervisor
@@ -36,6 +38,10 @@ def serve(
     decode: DecodeOptions | None = None,
 ) -> None:
     gateway, decode = settle_policy(gateway), decode or DecodeOptions()
+    if cluster.dry_run:
+        worker = describe_worker("decode", model, gateway.max_model_len, engine, decode)
+        _print_plan(replace(worker, cluster=cluster))
+        return
     credentials = Credentials(new_secret())  # keeps out the host's other users
     allow_many_connections()
     with (
@@ -43,7 +49,9 @@ def serve(
         socket.create_server((LOOPBACK, 0)) as registry,
     ):
         workers = cluster.prefill + cluster.decode
-        worker = prepare_worker("decode", model, gateway.max_model_len, engine, decode, workers)
+        worker = prepare_worker(
+            "decode", model, gateway.max_model_len, engine, decode, workers, cluster
+        )
         worker = replace(worker, cluster=cluster, credentials=credentials)
         name = gateway.served_model_name or model
         directory = f"tcp://{LOOPBACK}:{registry.getsockname()[1]}"
@@ -78,6 +86,24 @@ def serve(
         )
         end_loading()
         asyncio.run(supervisor.run(ready_reader, banner))
+
+
+def _print_plan(worker: WorkerSpec) -> None:
+    devices = plan_memory(worker)
+    # A worker makes these checks as it starts. They import torch, which a real launcher avoids.
+    from kvrelay.engine.loading import choose_hardware
+    from kvrelay.models.shard import Shard
+
+    Shard(0, worker.options.tensor_parallel_size).kv_heads(worker.model)
+    _, dtype, kernels = choose_hardware(worker)
+    print(f"{dtype}, {kernels} kernels, pages of {worker.options.page_size} tokens")
+    print(format_plan(devices))
+    plans = {name: plan for device in devices for name, plan in device.workers.items()}
+    longest = max(plan.pool_tokens for name, plan in plans.items() if name.startswith("decode"))
+    longest = min(longest, worker.model.context_length)
+    print(f"A prompt and its reply can have up to {longest:,} tokens.")
+    if worker.model.image_token is not None:
+        print("The vision tower is measured as it loads, and on a GPU comes out of the pools.")
 
 
 def _url(listener: socket.socket) -> str:

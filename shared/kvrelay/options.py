@@ -73,7 +73,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     max_step_tokens: Annotated[
         Count | None,
         flag(
-            "token budget of one step; by default 2048 on a GPU and 512 on CPU",
+            "token budget of one step; by default 512 on CPU, and on a GPU 512 to 2048 by memory",
             "chunked-prefill-size",
             "max-num-batched-tokens",
         ),
@@ -81,7 +81,8 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     max_running_requests: Annotated[
         Count | None,
         flag(
-            "sequences that one worker runs at once; by default 256 on a GPU and 64 on CPU",
+            "sequences that one worker runs at once; "
+            "by default 64 on CPU, and on a GPU 64 to 256 by memory",
             "max-num-seqs",
         ),
     ] = None
@@ -121,8 +122,8 @@ class DecodeOptions(Struct, frozen=True, kw_only=True):
     token_gap_ms: Annotated[
         Annotated[float, Meta(ge=0, le=1000)] | None,
         flag(
-            "while prefill works for it, step only this often; "
-            "by default 40 on a GPU that serve shares with prefill, and otherwise 0"
+            "while prefill works for it, step only this often; on a GPU that serve shares with "
+            "prefill the default is 44, or 65 with several prompts at prefill, and otherwise 0"
         ),
     ] = None
 
@@ -191,6 +192,9 @@ class ClusterOptions(Struct, frozen=True, kw_only=True):
     kv_transfer: Annotated[
         Literal["auto", "frames"], flag("frames sends KV over ZeroMQ even within one device")
     ] = "auto"
+    dry_run: Annotated[
+        bool, flag("print the memory plan, or why the model cannot run, and download no weights")
+    ] = False
     drain_timeout_seconds: Annotated[
         Seconds, flag("how long requests may take to finish after Ctrl-C or SIGTERM")
     ] = 30.0

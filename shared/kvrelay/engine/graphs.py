@@ -5,8 +5,10 @@ prompt tails, or both. Sampling stays outside. In a small step even a launch tha
 cost, so the smaller buckets also have graphs that leave out the rarer attention kernels.
 """
 
+import gc
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -23,6 +25,10 @@ Replay = Callable[[], Tensor]
 Capture = Callable[[Replay], Replay]
 
 
+class CaptureError(RuntimeError):
+    """A forward pass ran eagerly but could not be captured, so eager steps still work."""
+
+
 class Graph(NamedTuple):
     layout: BatchLayout
     replay: Replay
@@ -36,13 +42,25 @@ class Graph(NamedTuple):
 
 def cuda_capture() -> Capture:
     """Captures into one memory pool, which is safe because graphs never run at the same time."""
+    # Destroying an old graph later would free the cuBLAS workspace that the new ones use.
+    gc.collect()
     memory = torch.cuda.graph_pool_handle()
 
     def capture(forward: Replay) -> Replay:
         forward()  # kernels cannot be compiled or loaded during a capture
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=memory):
-            output = forward()
+        stream = torch.cuda.current_stream()
+        try:
+            graph = torch.cuda.CUDAGraph()
+            with _collector_paused(), torch.cuda.graph(graph, pool=memory):
+                output = forward()
+        except Exception as error:
+            # When ending a capture raises, torch stays on the capture's stream, and its allocator
+            # may go on deferring frees. The second call raises if the allocator needs no telling.
+            torch.cuda.set_stream(stream)
+            with suppress(RuntimeError):
+                torch.cuda.memory._cuda_endAllocateToPool(torch.cuda.current_device(), memory)  # type: ignore[attr-defined]
+            # Ending a broken capture raises a second error, which hides the cause.
+            raise CaptureError(str(error.__context__ or error)) from error
 
         def replay() -> Tensor:
             graph.replay()
@@ -51,6 +69,18 @@ def cuda_capture() -> Capture:
         return replay
 
     return capture
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A finalizer that calls CUDA during a capture would invalidate it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class StepGraphs:

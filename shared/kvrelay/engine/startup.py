@@ -6,17 +6,24 @@ from functools import partial
 import torch
 
 from kvrelay.engine import memory
-from kvrelay.engine.graphs import cuda_capture
-from kvrelay.engine.images import KEPT_BYTES
+from kvrelay.engine.graphs import CaptureError, cuda_capture
 from kvrelay.engine.loading import DTYPES, LoadedModel, choose_hardware, load_model
+from kvrelay.engine.plan import (
+    CPU_LIMITS,
+    GPU_LIMITS,
+    Loaded,
+    WorkerPlan,
+    plan_cpu,
+    plan_gpu,
+    step_limits,
+)
 from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.spec import WorkerSpec
-from kvrelay.errors import StartupError
-from kvrelay.models.shard import WHOLE, Shard, width
+from kvrelay.errors import StartupError, cause_of
+from kvrelay.models.shard import WHOLE, Shard
 from kvrelay.parallel.followers import Followers
 from kvrelay.parallel.leader import LeadRunner
 from kvrelay.protocol.messages import Capacity, Fingerprint
-from kvrelay.transfer.exporter import outbox_bytes, window_bytes
 
 __all__ = ["DTYPES", "start_runner"]
 
@@ -30,7 +37,7 @@ def start_runner(spec: WorkerSpec, pool_tokens: int | None = None) -> ModelRunne
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(
             "out of memory; if something else is using the GPU, lower --gpu-memory-fraction, and "
-            "if the model is too large, try --quantization or --tensor-parallel-size"
+            "if the model is too large, try --quantization, --tensor-parallel-size or --prefill 0"
         ) from error
 
 
@@ -55,57 +62,48 @@ def _start_runner(spec: WorkerSpec, pool_tokens: int | None) -> ModelRunner:
     )
     runner.warm_up()
     if device.type == "cuda" and backend == "triton" and options.cuda_graphs:
-        logger.info("capturing CUDA graphs")
-        runner.capture_graphs(cuda_capture())
+        _capture_graphs(runner)
     return runner
 
 
+def _capture_graphs(runner: ModelRunner) -> None:
+    logger.info("capturing CUDA graphs")
+    # Ranks agree only on a CaptureError. After any other, their collectives would not match.
+    recoverable = CaptureError if runner.model.shard.size > 1 else Exception
+    try:
+        runner.capture_graphs(cuda_capture())
+    except recoverable as error:
+        logger.warning(
+            "small steps will be slower, since capturing CUDA graphs failed: %s; "
+            "--no-cuda-graphs silences this",
+            cause_of(error),
+        )
+        runner.warm_up()  # a failure that has broken eager steps too must end the start-up
+
+
 def _capacity(spec: WorkerSpec, model: LoadedModel, pool_tokens: int | None) -> Capacity:
-    options, config, on_gpu = spec.options, spec.model, model.decoder.device.type == "cuda"
-    step_tokens = options.max_step_tokens or (2048 if on_gpu else 512)
-    sequences = options.max_running_requests or (256 if on_gpu else 64)
-    token_bytes = memory.token_bytes(config, options, model.decoder.dtype.itemsize)
-
+    options, on_gpu = spec.options, model.decoder.device.type == "cuda"
     if pool_tokens:
-        tokens = pool_tokens
-    elif on_gpu:
-        tokens = _gpu_pool_tokens(spec, model, token_bytes, step_tokens, sequences)
+        limits = step_limits(spec, GPU_LIMITS[0] if on_gpu else CPU_LIMITS)
+        token_bytes = memory.token_bytes(spec.model, options, model.decoder.dtype.itemsize)
+        host_pages = memory.host_pages(options.host_cache_gb, token_bytes * options.page_size)
     else:
-        tokens = options.max_total_tokens or memory.cpu_pool_tokens(token_bytes)
-    if tokens < options.page_size:
-        raise StartupError(f"a pool of {tokens} tokens holds no page; raise --max-total-tokens")
+        plan = _plan_gpu(spec, model) if on_gpu else plan_cpu(spec)
+        limits, host_pages, pool_tokens = plan.limits, plan.host_pages, plan.pool_tokens
     return Capacity(
-        tokens // options.page_size,
-        sequences,
-        step_tokens,
+        pool_tokens // options.page_size,
+        limits.sequences,
+        limits.tokens,
         options.local_prefill_tokens,
-        memory.host_pages(options.host_cache_gb, token_bytes * options.page_size),
-        config.context_length,
+        host_pages,
+        spec.model.context_length,
     )
 
 
-def _gpu_pool_tokens(
-    spec: WorkerSpec, model: LoadedModel, token_bytes: int, step_tokens: int, sequences: int
-) -> int:
-    """By rank 0's card, since no other rank holds more."""
-    options, config = spec.options, spec.model
-    element_bytes = model.decoder.dtype.itemsize
-    transfer = token_bytes * options.page_size, step_tokens // options.page_size
+def _plan_gpu(spec: WorkerSpec, model: LoadedModel) -> WorkerPlan:
     torch.cuda.empty_cache()  # loading leaves the parts of fused matrices behind
-    worker_bytes = (
-        torch.cuda.memory_reserved()
-        + memory.step_bytes(config, element_bytes, step_tokens, sequences)
-        + window_bytes(*transfer)
-        + (outbox_bytes(*transfer) if spec.uses_outbox else 0)
-        + (model.tower.step_bytes(step_tokens) + KEPT_BYTES if model.tower else 0)
-        # Prefill counts it too, so that all workers on a card come to the same pools.
-        + (memory.draft_bytes(spec.draft.model, element_bytes) if spec.draft else 0)
-    )
-    return memory.gpu_pool_tokens(
-        int(torch.cuda.mem_get_info()[1] * options.gpu_memory_fraction),
-        worker_bytes,
-        spec.gpu_share,
-        token_bytes * width(model.decoder.shard.kv_heads(config)) // config.num_kv_heads,
-        options.max_total_tokens,
-        model.shared_bytes,
-    )
+    own_bytes = torch.cuda.memory_reserved()
+    if model.tower:  # its size is not in the config that the launcher reads
+        own_bytes += model.tower.step_bytes(step_limits(spec, GPU_LIMITS[0]).tokens)
+    free_bytes, card_bytes = torch.cuda.mem_get_info()
+    return plan_gpu(spec, card_bytes, Loaded(model.shared_bytes, own_bytes, free_bytes))

@@ -9,13 +9,13 @@ from collections.abc import Iterator
 import msgspec
 import torch
 
-from kvrelay.engine.graphs import cuda_capture
+from kvrelay.engine.graphs import CaptureError, cuda_capture
 from kvrelay.engine.loading import choose_hardware, load_model
 from kvrelay.engine.runner import ModelRunner
 from kvrelay.errors import RankLostError, StartupError
 from kvrelay.heap import begin_loading, end_loading
 from kvrelay.parallel import commands
-from kvrelay.parallel.group import join_group, receive, send
+from kvrelay.parallel.group import join_group, on_every_rank, receive, send
 from kvrelay_kernels.batch import Span
 
 _PR_SET_PDEATHSIG = 1
@@ -42,7 +42,10 @@ def follow(orders: Iterator[commands.Command]) -> None:
                 runner = ModelRunner(model, fingerprint, capacity, kv_only=kv_only)
                 end_loading()
             case commands.CaptureGraphs():
-                runner.capture_graphs(cuda_capture())
+                try:
+                    runner.capture_graphs(on_every_rank(cuda_capture(), runner.device))
+                except CaptureError as error:
+                    print(f"rank-{join.rank}: no CUDA graphs: {error}", file=sys.stderr, flush=True)
             case commands.Run(shapes, is_eager):
                 spans = [Span([0] * length, start, pages) for length, start, pages in shapes]
                 runner.run(spans, None, no_embeddings if is_eager else None)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from kvrelay.engine.graphs import Capture, CaptureError, Replay
 from kvrelay.errors import RankLostError
 from kvrelay.models.shard import Shard
 
@@ -33,6 +34,22 @@ def join_group(rank: int, size: int, rendezvous: str, device: torch.device) -> S
 def all_reduce(x: Tensor) -> Tensor:
     _communicate(dist.all_reduce, x)
     return x
+
+
+def on_every_rank(capture: Capture, device: torch.device) -> Capture:
+    """Makes a capture fail on every rank if it fails on any, so that their collectives match."""
+
+    def capture_and_agree(forward: Replay) -> Replay:
+        try:
+            replay = capture(forward)
+        except CaptureError:
+            all_reduce(torch.ones(1, device=device))
+            raise
+        if all_reduce(torch.zeros(1, device=device)).item():
+            raise CaptureError("it failed on another rank")
+        return replay
+
+    return capture_and_agree
 
 
 def send(data: Tensor, rank: int) -> None:

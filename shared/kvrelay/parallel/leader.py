@@ -11,7 +11,7 @@ from kvrelay.models.shard import Shard, width
 from kvrelay.models.vision import VisionTower
 from kvrelay.parallel.commands import CaptureGraphs, MakePool, ReadPages, Run, WritePages
 from kvrelay.parallel.followers import Followers
-from kvrelay.parallel.group import receive, send
+from kvrelay.parallel.group import on_every_rank, receive, send
 from kvrelay.protocol.messages import Capacity, Fingerprint
 from kvrelay_kernels.batch import Span
 
@@ -47,7 +47,7 @@ class LeadRunner(ModelRunner):
 
     def capture_graphs(self, capture: Capture) -> None:
         self._followers.tell(CaptureGraphs())
-        super().capture_graphs(capture)
+        super().capture_graphs(on_every_rank(capture, self.device))
 
     def read_pages(self, pages: Sequence[int]) -> Tensor:
         self._followers.tell(ReadPages(list(pages)))

@@ -1,16 +1,21 @@
 """The holder's side of a fetch."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from torch import Tensor
-
-from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.sequence import Sequence
 from kvrelay.protocol.messages import Computing, Fetch, FetchFailed, Landed, Pages, Peer
 from kvrelay.radix.cache import Lease, RadixCache
-from kvrelay.transfer.link import Link
+
+if TYPE_CHECKING:  # the launcher's memory plan needs the sizes below, and imports no torch
+    from torch import Tensor
+
+    from kvrelay.engine.runner import ModelRunner
+    from kvrelay.transfer.link import Link
 
 FRAME_BYTES = 4 * 2**20
 # Each frame costs both step loops a launch, and on a shared GPU a wait for its turn on the card.
