@@ -4,6 +4,7 @@ Copies are queued on the step loop's stream, like every other use of the pool. S
 them, and a page or a slot may be reused as soon as its copy has been launched.
 """
 
+import weakref
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -24,6 +25,9 @@ class HostMemory:
             # Pinned in place: torch's pinned allocator would round the size up to a power of two.
             address, size = self._slots.data_ptr(), self._slots.nbytes
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, size, 0))
+            # The finalizer holds the slots, so that they are unregistered before they are freed.
+            stream = torch.cuda.current_stream()
+            weakref.finalize(self, _unregister, self._slots, stream).atexit = False
 
     def save(self, pages: Sequence[int], slots: Sequence[int]) -> None:
         for start in range(0, len(pages), self._batch):
@@ -43,6 +47,11 @@ class HostMemory:
         for rows, run in _runs(slots):
             data[rows].copy_(self._slots[run], non_blocking=True)
         return data
+
+
+def _unregister(slots: Tensor, stream: torch.cuda.Stream) -> None:
+    stream.synchronize()  # copies to or from the slots may still be queued
+    torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(slots.data_ptr()))
 
 
 def _runs(slots: Sequence[int]) -> Iterator[tuple[slice, slice]]:
