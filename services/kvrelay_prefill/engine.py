@@ -66,8 +66,7 @@ class PrefillEngine(Engine[Sequence]):
             # Nothing is evicted before the exporter's next pump, which pins what is unsent.
             export = self._export_of.pop(sequence)
             self._remove(sequence)
-            for rows in self.runner.images.to_hand_on(sequence) if self.runner.images else ():
-                self.link.send(export.peer, rows)
+            self._send_image_rows(export.peer, sequence)
         return bool(chunks or finished)
 
     def _fail(self, sequence: Sequence, fault: str) -> None:

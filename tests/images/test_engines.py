@@ -246,6 +246,16 @@ def test_a_bad_image_fails_only_its_request(idefics, hand_off):
     assert pair.tokens(run(pair, shown, hand_off=hand_off)) == idefics.greedy(shown, 8)
 
 
+def test_prefill_hands_rows_on_without_waiting_for_the_device(idefics):
+    pair, shown, callbacks = Pair(idefics.folder), idefics.show("<image>", A), []
+    pair.prefill.when_written = callbacks.append
+    assert pair.tokens(run(pair, shown, hand_off=True)) == idefics.greedy(shown, 8)
+    assert not pair.messages(TileRows)
+    (send,) = callbacks
+    send()
+    assert [rows.digest for rows in pair.messages(TileRows)] == [shown.images[0][-1].digest]
+
+
 def test_prefill_checks_a_fetchs_images_against_its_names(idefics):
     pair, shown = Pair(idefics.folder), idefics.show("<image>", A)
     pair.holds = lambda _, message: isinstance(message, Fetch)
@@ -313,7 +323,9 @@ def test_a_prefill_worker_imports_transformers_only_for_a_tower():
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_beside_graphs(idefics):
+def test_on_a_gpu_beside_graphs(idefics, monkeypatch):
+    # By default cuDNN rounds a float32 convolution's inputs to TF32, which can change a token.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     pair = Pair(idefics.folder, True, device="cuda", dtype="float32", max_step_tokens=64)
     prompts = [idefics.show(INTRO + "<image>?", each) for each in (A, B)]
     ids = [submit(pair, shown, hand_off=bool(x)) for x, shown in enumerate(prompts)]

@@ -10,6 +10,7 @@ from typing import Generic
 
 from torch import Tensor
 
+from kvrelay.engine.device import Fence
 from kvrelay.engine.host_memory import HostMemory
 from kvrelay.engine.runner import ModelRunner, spans_of
 from kvrelay.engine.scheduler import Chunk, S, Scheduler
@@ -44,6 +45,8 @@ class Engine(ABC, Generic[S]):
         self.runner = runner
         self.link = link
         self.wake: Callable[[], None] = lambda: None  # asks for a step, from any thread
+        # Calls back once the device has done what is queued. A worker waits on another thread.
+        self.when_written: Callable[[Callable[[], None]], None] = self._wait_and_call
         self.pause = 0.0  # for how many seconds the last plan was put off
         self._host_memory = HostMemory(runner)
         capacity = runner.capacity
@@ -162,6 +165,20 @@ class Engine(ABC, Generic[S]):
         for sequence, _, end in chunks:
             self.scheduler.advance(sequence, end)
         return hidden
+
+    def _send_image_rows(self, peer: Peer, sequence: S) -> None:
+        """They go ahead of any pages that are sent later, so the peer has them for its tail."""
+        if self.runner.images and (pending := list(self.runner.images.start_downloads(sequence))):
+
+            def send() -> None:
+                for rows in pending:
+                    self.link.send(peer, rows.message())
+
+            self.when_written(send)
+
+    def _wait_and_call(self, then: Callable[[], None]) -> None:
+        Fence(self.runner.device).wait()
+        then()
 
     def _remove(self, sequence: S) -> None:
         self.importer.cancel(sequence)

@@ -8,12 +8,14 @@ and an image's last, whose end shares a page with whatever is asked about the im
 import math
 from collections import OrderedDict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.engine.device import stage, upload
+from kvrelay.engine.device import Fence, stage, upload
+from kvrelay.engine.memory import KEPT_IMAGE_BYTES
 from kvrelay.engine.scheduler import Chunk, S
 from kvrelay.engine.sequence import Sequence
 from kvrelay.models.decoder import Decoder, Embeddings
@@ -21,9 +23,21 @@ from kvrelay.models.vision import VisionTower
 from kvrelay.protocol.images import Tile, digest_of
 from kvrelay.protocol.messages import TileRows
 
-KEPT_BYTES = 64 * 2**20
+KEPT_BYTES = KEPT_IMAGE_BYTES
 
 _Key = tuple[bytes, bytes]  # a root, so that tenants share nothing, and a tile's digest
+
+
+class PendingRows(NamedTuple):
+    """A tile's rows, whose copy to the host has been queued on the current stream."""
+
+    root: bytes
+    digest: bytes
+    data: Tensor  # uint8 [tile_tokens, bytes of a row]
+
+    def message(self) -> TileRows:
+        """The caller must have waited for the copy."""
+        return TileRows(self.root, self.digest, self.data.numpy().tobytes())
 
 
 class ImageRows:
@@ -78,13 +92,19 @@ class ImageRows:
                 self._keep(key, found[key].clone())  # a view would hold its whole batch
         return upload(rows, np.int64, self._tower.device), torch.cat(values)
 
-    def to_hand_on(self, sequence: Sequence) -> Iterator[TileRows]:
-        """The kept rows that whoever goes on from the sequence's pages is likely to need."""
+    def start_downloads(self, sequence: Sequence) -> Iterator[PendingRows]:
+        """Copies the kept rows that whoever goes on from the sequence's pages is likely to need."""
         for *_, tile in sequence.images:
             # Without pixels, the asker has had its pages all along.
             if tile.pixels and (rows := self._kept.get((sequence.root, tile.digest))) is not None:
-                data = rows.view(torch.uint8).cpu().numpy().tobytes()
-                yield TileRows(sequence.root, tile.digest, data)
+                data = rows.view(torch.uint8).to("cpu", non_blocking=True)
+                yield PendingRows(sequence.root, tile.digest, data)
+
+    def to_hand_on(self, sequence: Sequence) -> Iterator[TileRows]:
+        """Gives the same rows as `start_downloads`, and waits for the device."""
+        for rows in self.start_downloads(sequence):
+            Fence(self._tower.device).wait()
+            yield rows.message()
 
     def receive(self, message: TileRows) -> None:
         if len(message.rows) == self._tile_bytes:

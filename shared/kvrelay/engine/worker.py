@@ -220,5 +220,6 @@ class Worker:
         size = outbox_bytes(runner.page_bytes, runner.capacity.step_tokens // runner.page_size)
         self._courier.equip(runner.device, blocks, f"outbox {secrets.token_hex(8)}", size)
         engine = self._make_engine(runner, self, self._spec.options.transfer_timeout_seconds)
+        engine.when_written = self._courier.when_written
         end_loading()
         return engine
