@@ -48,7 +48,7 @@ from kvrelay_decode.constraint import Constraint
 from kvrelay_decode.faults import RequestFault
 from kvrelay_decode.generation import Generation
 from kvrelay_decode.logprobs import PendingLogprobs
-from kvrelay_decode.pacing import Pacer, token_gap_seconds
+from kvrelay_decode.pacing import Pacer, make_pacer
 from kvrelay_decode.processors import make_processor
 from kvrelay_decode.proposals import Plan, propose
 from kvrelay_decode.results import Step, commit_step
@@ -83,7 +83,7 @@ class DecodeEngine(Engine[Generation]):
     @classmethod
     def equipped(cls, spec: WorkerSpec, runner: ModelRunner, link: Link, timeout: float) -> Self:
         engine = cls(runner, link, timeout, load_toolkit(spec, runner))
-        engine.pacer = Pacer(token_gap_seconds(spec, runner.device.type))
+        engine.pacer = make_pacer(spec, runner.device.type)
         return engine
 
     @property
@@ -170,7 +170,8 @@ class DecodeEngine(Engine[Generation]):
         self.importer.fetch_next(sequence)
 
     def _hold(self, chunks: list[Chunk[Generation]], now: float) -> float:
-        return self.pacer.hold(chunks, now, self.importer.awaits_computing)
+        importer = self.importer
+        return self.pacer.hold(chunks, now, importer.awaits_computing, importer.num_computing > 1)
 
     def _run(self, chunks: list[Chunk[Generation]]) -> bool:
         launched = self._launch_step(self._propose(chunks)) if chunks else None
@@ -211,6 +212,7 @@ class DecodeEngine(Engine[Generation]):
             model = self.runner.model
             step.samples = PendingSamples(model, hidden, generations, sampled, lengths, masks)
             for row, (generation, length) in enumerate(plan.rows):
+                generation.mark_sampling()
                 if length == len(generation.tokens):
                     generation.tokens.append(~row)
         return step

@@ -46,6 +46,7 @@ class Generation(Sequence):
         self.processors: list[tuple[str, LogitsProcessor]] = []
         self.tokenizer: Tokenizer | None = None  # for the processors
         self._has_reported = False
+        self._preemptions_at_last_sample: int | None = None
 
     @property
     def gap(self) -> int:
@@ -59,7 +60,8 @@ class Generation(Sequence):
 
     @property
     def is_streaming(self) -> bool:
-        return self._has_reported and not self.preemptions
+        """Streaming begins when a sample is launched, and pauses from a preemption to the next."""
+        return self._preemptions_at_last_sample == self.preemptions
 
     @property
     def is_guided(self) -> bool:
@@ -81,6 +83,10 @@ class Generation(Sequence):
         is_scoring = self.next_scored < self.prompt_len
         first_predicted = self.next_scored if is_scoring else self.num_committed
         return self.names[: reusable_pages(first_predicted, self.page_size)]
+
+    def mark_sampling(self) -> None:
+        """Records that a step which samples its next token has been launched."""
+        self._preemptions_at_last_sample = self.preemptions
 
     def context(self, length: int) -> Context:
         assert self.tokenizer is not None

@@ -51,6 +51,12 @@ def test_the_gpu_file_gives_each_worker_a_share_of_a_card(services):
         assert "KVRELAY_CLUSTER_SECRET_FILE" in worker["environment"]
 
 
+@pytest.mark.parametrize(("dot_env", "gap"), [("", "44"), ("KVRELAY_TOKEN_GAP_MS=0", "0")])
+def test_the_gpu_file_paces_decode(services, dot_env, gap):
+    decode = services("compose.yaml", "compose.gpu.yaml", dot_env=dot_env)["decode"]
+    assert decode["environment"]["KVRELAY_TOKEN_GAP_MS"] == gap
+
+
 def test_the_commands_and_environment_stream_a_reply(services, llama, tmp_path):
     services = services("compose.yaml", dot_env=f"MODEL={llama.folder}\nKVRELAY_API_KEY=key\n")
     ports = {name: free_port() for name in services}

@@ -4,11 +4,11 @@ from msgspec.structs import replace
 from kvrelay.engine.memory import GpuShare
 from kvrelay.options import DecodeOptions
 from kvrelay.protocol.messages import Pages
-from kvrelay_decode.pacing import Pacer, token_gap_seconds
+from kvrelay_decode.pacing import Pacer, make_pacer, token_gap_seconds
 from tests.support.engines import Pair, make_spec
 from tests.support.models import prompt
 
-GAP = 0.04
+GAP, BACKLOG_GAP = 0.044, 0.065
 
 
 @pytest.mark.parametrize("steps_ahead", [False, True])
@@ -40,6 +40,47 @@ def test_streams_step_once_a_gap_while_prefill_is_busy_and_freely_after(llama, s
     assert pair.tokens(stream) == llama.greedy(prompt(5), 40)
     assert pair.tokens(waiting) == llama.greedy(prompt(100), 3)
     pair.assert_at_rest()
+
+
+def stall_prefill(pair, prompts):
+    pair.holds = lambda sender, message: isinstance(message, Pages)
+    for seed in range(prompts):
+        pair.submit(prompt(40, seed=seed + 1), 3, hand_off=True)
+
+
+@pytest.mark.parametrize("steps_ahead", [False, True])
+def test_the_step_after_a_first_token_is_paced(llama, steps_ahead):
+    pair = Pair(llama.folder, steps_ahead)
+    pair.decode.pacer = Pacer(GAP)
+    stall_prefill(pair, 1)
+    assert len(pair.tokens(pair.generate(prompt(5), 10))) == 1
+
+
+def test_a_stream_is_paced_again_once_it_has_been_recomputed(llama):
+    pair = Pair(llama.folder, steps_ahead=True)
+    pair.decode.pacer = Pacer(GAP)
+    stall_prefill(pair, 1)
+    stream = pair.generate(prompt(5), 10)
+    pair.decode.scheduler._preempt(pair.decode.scheduler.running[-1])
+    pair.settle()
+    assert len(pair.tokens(stream)) == 2
+    assert pair.decode.pause == pytest.approx(GAP)
+    pair.release()
+    pair.settle()
+    assert pair.tokens(stream) == llama.greedy(prompt(5), 10)
+
+
+@pytest.mark.parametrize(
+    ("given", "prompts", "gap"), [(None, 1, GAP), (None, 2, BACKLOG_GAP), (25, 2, 0.025)]
+)
+def test_the_default_gap_follows_the_load_and_a_given_one_is_fixed(llama, given, prompts, gap):
+    share, options = GpuShare(2, 0.5, with_prefill=True), DecodeOptions(token_gap_ms=given)
+    pair = Pair(llama.folder)
+    spec = replace(make_spec(llama.folder), gpu_share=share, decode=options)
+    pair.decode.pacer = make_pacer(spec, "cuda")
+    stall_prefill(pair, prompts)
+    pair.generate(prompt(5), 10)
+    assert pair.decode.pause == pytest.approx(gap)
 
 
 def test_by_default_only_a_gpu_that_prefill_shares_is_paced(llama):
