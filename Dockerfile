@@ -1,7 +1,7 @@
 # One image for every role, with or without a GPU: torch's wheel brings its own CUDA libraries.
 FROM python:3.12-slim
 
-# Triton builds a small launcher for each kernel with the C compiler.
+# The C compiler builds the CPU kernels for the host's processor, and Triton's launchers.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*

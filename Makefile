@@ -3,6 +3,7 @@ PYTHON ?= python3
 # The release that CI tests. Override it to match your CUDA driver: make serve TORCH=torch==2.11.0
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+C_SOURCES := $(wildcard kernels/kvrelay_kernels/cpu/csrc/* tests/cpu/*/*.h)
 
 .PHONY: serve test chaos lint tools
 
@@ -22,6 +23,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 	$(BIN)/lint-imports
 
 .venv/installed: pyproject.toml

@@ -1,24 +1,38 @@
-"""The ops that prefill and decode run: Triton kernels, and a plain torch twin of each.
+"""The ops that prefill and decode run: Triton kernels, compiled CPU kernels, and torch twins.
 
-The twins are the CPU back end and the oracle that the kernels are tested against.
+The twins are the reference that the kernels are tested against, and run wherever torch does.
 """
 
-from typing import Literal, Protocol
+from types import SimpleNamespace
+from typing import Literal, Protocol, cast
 
+import torch
 from torch import Tensor
 
 from kvrelay_kernels.batch import RaggedBatch, SamplingBatch
 from kvrelay_kernels.matrix import Matrix
 
-Backend = Literal["triton", "torch"]
+Backend = Literal["triton", "cpu", "torch"]
 
 
 class Kernels(Protocol):
-    """What both back ends provide.
+    """What every back end provides.
 
     The KV pool is `[layers, 2, pages, page_size, kv_heads, head_dim]`, keys before values.
     A `kv` argument is one layer of it.
     """
+
+    def lay_out(self, matrix: Matrix, dtype: torch.dtype) -> Matrix:
+        """Returns the matrix as this back end reads it best, for activations of `dtype`.
+
+        A plain matrix may come in a narrower dtype. Only this back end can use the result.
+        """
+
+    def embed(self, tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+        """Returns `[tokens, inputs]`: the row of a plain stack of one that each token names."""
+
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        """Returns `x`, which is `[rows, inputs]`, times the transpose of a stack of one."""
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
@@ -52,11 +66,19 @@ class Kernels(Protocol):
         """`x` times the transpose of a stack of one. Raises ValueError for a wrong layout."""
 
     def mix_experts(
-        self, x: Tensor, logits: Tensor, gate_up: Matrix, down: Matrix, top_k: int, normalize: bool
+        self,
+        x: Tensor,
+        logits: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        top_k: int,
+        normalize: bool,
+        slots: Tensor | None = None,
     ) -> Tensor:
         """Sends each row through the MLPs of the `top_k` experts with its highest `logits`.
 
         Their outputs are weighted by a softmax: over those chosen if `normalize`, else over all.
+        A row with a negative slot is padding, and its output may be anything.
         """
 
     def gather_pages(self, pool: Tensor, pages: Tensor) -> Tensor:
@@ -78,6 +100,21 @@ def load_kernels(backend: Backend) -> Kernels:
         from kvrelay_kernels import triton_ops
 
         return triton_ops
+    if backend == "cpu":
+        from kvrelay_kernels import cpu
+
+        return cpu
     from kvrelay_kernels import twins
 
     return twins
+
+
+def complete(kernels: Kernels) -> Kernels:
+    """Lets a back end that does not lay out weights run, on the reference's dense products."""
+    if hasattr(kernels, "lay_out"):
+        return kernels
+    from kvrelay_kernels import twins
+
+    ops = {name: getattr(kernels, name, getattr(twins, name)) for name in twins.__all__}
+    ops["mix_experts"] = lambda *given, slots=None: kernels.mix_experts(*given)
+    return cast(Kernels, SimpleNamespace(**ops))

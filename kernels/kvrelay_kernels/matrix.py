@@ -53,6 +53,10 @@ class Matrix:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
+    def weights(self) -> Tensor:
+        """Returns a plain matrix's `[experts, outputs, inputs]`, in the dtype that holds them."""
+        return self.values
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
         return replace(self, **{name: change(each) for name, each in self.tensors.items()})  # type: ignore[arg-type]
 

@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
+from kvrelay.cores import quota_threads
 from kvrelay.directory import Directory
 from kvrelay.engine.spec import WorkerSpec
 from kvrelay.errors import RankLostError, StartupError, WorkerHungError
@@ -22,12 +23,14 @@ logger = logging.getLogger(__name__)
 
 # Defaults that must be set before torch is imported; the operator's own environment wins.
 ENVIRONMENT = {
-    # An OpenMP thread should spin from one product to the next, but not so long that it starves
-    # the other worker on the same cores.
+    # torch's threads should spin from one op to the next, but not so long that they starve the
+    # compiled kernels' threads, or another worker's.
     "GOMP_SPINCOUNT": "10000",
     "TOKENIZERS_PARALLELISM": "false",  # the gateway brings its own threads
     "TRANSFORMERS_VERBOSITY": "error",
 }
+if threads := quota_threads():
+    ENVIRONMENT["OMP_NUM_THREADS"] = str(threads)
 
 
 def settle_policy(options: GatewayOptions) -> GatewayOptions:

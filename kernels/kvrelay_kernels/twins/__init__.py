@@ -1,7 +1,7 @@
 """The plain torch back end. `kvrelay_kernels.Kernels` documents each op."""
 
 from kvrelay_kernels.twins.attention import paged_attention
-from kvrelay_kernels.twins.gemm import mix_experts, quantized_matmul
+from kvrelay_kernels.twins.gemm import embed, lay_out, linear, mix_experts, quantized_matmul
 from kvrelay_kernels.twins.layers import add_rms_norm, rope_and_store, silu_and_multiply
 from kvrelay_kernels.twins.masks import apply_masks
 from kvrelay_kernels.twins.pages import gather_pages, scatter_pages
@@ -10,7 +10,10 @@ from kvrelay_kernels.twins.sampling import sample
 __all__ = [
     "add_rms_norm",
     "apply_masks",
+    "embed",
     "gather_pages",
+    "lay_out",
+    "linear",
     "mix_experts",
     "paged_attention",
     "quantized_matmul",

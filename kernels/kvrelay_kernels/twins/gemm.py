@@ -47,9 +47,31 @@ def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
     return _multiply(x, matrix, 0)
 
 
+def lay_out(matrix: Matrix, dtype: torch.dtype) -> Matrix:
+    return Matrix.plain(matrix.values.to(dtype)) if matrix.format == "plain" else matrix
+
+
+def linear(x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+    if matrix.format == "plain":
+        return F.linear(x, matrix.values[0], bias)
+    product = quantized_matmul(x, matrix)
+    return product if bias is None else product.add_(bias)
+
+
+def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    return F.embedding(tokens, matrix.values[0]).to(dtype)
+
+
 def mix_experts(
-    x: Tensor, logits: Tensor, gate_up: Matrix, down: Matrix, top_k: int, normalize: bool
+    x: Tensor,
+    logits: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
+    top_k: int,
+    normalize: bool,
+    slots: Tensor | None = None,
 ) -> Tensor:
+    """It computes padding rows like any other, so it has no use for `slots`."""
     gate_up.check(x)
     down.check(x.new_empty(0, gate_up.shape[1] // 2))
     best, choices = logits.float().topk(top_k)

@@ -15,13 +15,15 @@ def sample(logits: Tensor, batch: SamplingBatch) -> Tensor:
             continue
         scores = _gumbel(int(batch.noise_keys[row]), logits).mul_(temperature).add_(logits[row])
         if batch.filters is not None:
-            cutoff = _cutoff(logits[row], temperature, *batch.filters[row].tolist())
+            cutoff = filter_cutoff(logits[row], temperature, *batch.filters[row].tolist())
             scores.masked_fill_(logits[row] < cutoff, -math.inf)
         tokens[row] = scores.argmax()
     return tokens
 
 
-def _cutoff(logits: Tensor, temperature: float, top_k: float, top_p: float, min_p: float) -> Tensor:
+def filter_cutoff(
+    logits: Tensor, temperature: float, top_k: float, top_p: float, min_p: float
+) -> Tensor:
     """The lowest logit that passes the filters. Tokens that tie with it pass too."""
     peak = logits.max()
     cutoff = peak + temperature * (math.log(min_p) if min_p else -math.inf)

@@ -1,8 +1,9 @@
 """From options to a model on its device."""
 
+import logging
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -15,9 +16,12 @@ from kvrelay.models.vision import VisionTower
 from kvrelay.models.weights import Checkpoint, RandomWeights, Weights
 from kvrelay.sharing.blocks import Blocks, SharedWeights
 from kvrelay.sharing.keeper import KeeperClient
-from kvrelay_kernels import Backend, load_kernels
+from kvrelay_kernels import Backend, cpu, load_kernels
+
+logger = logging.getLogger(__name__)
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+OLDEST_TRITON_GPU = 8, 0  # older ones have too little shared memory for the kernels' tiles
 
 
 class Hardware(NamedTuple):
@@ -30,7 +34,7 @@ class LoadedModel(NamedTuple):
     decoder: Decoder
     tower: VisionTower | None
     identity: str  # of the weights
-    shared_bytes: int  # of them, which other workers on the GPU read too
+    shared_bytes: int  # of them, which other workers on the device read too
 
 
 def choose_hardware(spec: WorkerSpec) -> Hardware:
@@ -54,9 +58,7 @@ def choose_hardware(spec: WorkerSpec) -> Hardware:
     if dtype not in DTYPES:
         raise StartupError(f"the checkpoint's dtype {dtype} is not supported; pass --dtype")
 
-    backend = options.kernels
-    if backend == "auto":
-        backend = "triton" if on_gpu else "torch"
+    backend = _gpu_backend(options.kernels) if on_gpu else _cpu_backend(options.kernels)
     if backend == "triton" and on_gpu == is_interpreted:
         raise StartupError(
             "Triton kernels need either a GPU, or --device cpu and TRITON_INTERPRET=1"
@@ -64,6 +66,34 @@ def choose_hardware(spec: WorkerSpec) -> Hardware:
     if backend == "triton" and is_interpreted and dtype == "bfloat16":
         raise StartupError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32")
     return Hardware(torch.device("cuda" if on_gpu else "cpu"), dtype, backend)
+
+
+def _gpu_backend(asked: Backend | Literal["auto"]) -> Backend:
+    if asked == "cpu":
+        raise StartupError("--kernels cpu cannot run on a GPU; add --device cpu")
+    if asked == "torch":
+        return asked
+    if (capability := torch.cuda.get_device_capability()) >= OLDEST_TRITON_GPU:
+        return "triton"
+    cause = "the Triton kernels need sm_80 or later, and this GPU is sm_{}{}".format(*capability)
+    if asked == "triton":
+        raise StartupError(f"{cause}; leave --kernels out")
+    logger.warning("using torch's slower ops, since %s", cause)
+    return "torch"
+
+
+def _cpu_backend(asked: Backend | Literal["auto"]) -> Backend:
+    if asked not in ("auto", "cpu"):
+        return asked
+    try:
+        cpu.instructions()
+    except cpu.BuildError as error:
+        remedy = "install gcc or clang, or set CC"
+        if asked == "cpu":
+            raise StartupError(f"cannot build the CPU kernels: {error}; {remedy}") from error
+        logger.warning("using torch's slower ops: %s; %s", error, remedy)
+        return "torch"
+    return "cpu"
 
 
 def load_model(spec: WorkerSpec, hardware: Hardware, shard: Shard = WHOLE) -> LoadedModel:
@@ -74,8 +104,14 @@ def load_model(spec: WorkerSpec, hardware: Hardware, shard: Shard = WHOLE) -> Lo
         if options.load_format == "dummy"
         else Checkpoint(folder, device, dtype)
     )
-    # On CPU each worker lays its matrices out for itself, in memory that a library owns.
-    blocks = shared_blocks(spec, device) if device.type == "cuda" else None
+    is_float32_by_default = (hardware.backend, options.dtype) == ("cpu", "auto")
+    is_plain = not spec.model.scheme_with(options.quantization)
+    if is_float32_by_default and is_plain and "bfloat16" in cpu.instructions() and not shard.rank:
+        logger.info(
+            "this CPU has bfloat16 instructions, so --dtype bfloat16 should speed up prompts and "
+            "batches; its outputs differ a little from float32's"
+        )
+    blocks = shared_blocks(spec, device)
     shared = blocks and SharedWeights(blocks)
     storage = Storage(
         options.quantization, options.packed_scales, shared.keep if shared else PLAIN.keep

@@ -1,10 +1,9 @@
 """The decoder of every family, over a ragged batch and a paged KV pool."""
 
 import logging
-from functools import cached_property, partial
+from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kvrelay.errors import StartupError
@@ -12,14 +11,13 @@ from kvrelay.models.config import ModelConfig, Multipliers
 from kvrelay.models.experts import Experts
 from kvrelay.models.formats import Projection
 from kvrelay.models.linear import Linear as Linear
-from kvrelay.models.linear import QuantizedLinear, count_bytes, load_linear
+from kvrelay.models.linear import QuantizedLinear, count_bytes, hold, load_linear
 from kvrelay.models.loader import Loader
-from kvrelay.models.matmul import Packed, multiply, pack
 from kvrelay.models.rope import cos_sin_table
 from kvrelay.models.shard import WHOLE, Shard
 from kvrelay.models.storage import PLAIN, Storage
-from kvrelay.models.weights import Weights, load_part
-from kvrelay_kernels import Kernels, twins
+from kvrelay.models.weights import Weights, load_matrix
+from kvrelay_kernels import Kernels, complete, twins
 from kvrelay_kernels.batch import RaggedBatch
 from kvrelay_kernels.matrix import STEP_INPUTS, Matrix
 
@@ -105,29 +103,28 @@ class Decoder:
         storage: Storage = PLAIN,
     ) -> None:
         self.config = config
-        self.kernels = kernels
+        self.kernels = kernels = complete(kernels)
         self.shard = shard
         keep, vocabulary = storage.keep, (config.vocab_size, config.hidden_size)
         words = (slice(0 if shard.rank else None),)
-        embedding = load_part(
+        embedding, self.dtype = load_matrix(
             weights, f"{config.prefix}.embed_tokens.weight", *vocabulary, part=words
         )
-        self.embedding = keep(embedding)
-        self.device, self.dtype = embedding.device, embedding.dtype
+        self.device = embedding.device
+        self._embedding = self._head = hold(embedding, self.dtype, kernels, storage)
         self.layers = [
             Layer(config, weights, index, shard, storage, kernels)
             for index in range(config.num_layers)
         ]
         self.final_norm = keep(weights.load(f"{config.prefix}.norm.weight", config.hidden_size))
-        self.head = self.embedding
         loader = Loader(config, weights, storage)
         if loader.has(HEAD) or not config.tied_embeddings:
             rows = slice(0, len(embedding))
             head = loader.plain(Projection(HEAD, vocabulary, rows, slice(0, config.hidden_size)))
-            if not torch.equal(head, self.embedding):  # tied checkpoints may store both
-                self.head = keep(head)
+            if not torch.equal(head, embedding.to(self.dtype)):  # tied checkpoints may store both
+                self._head = hold(head, self.dtype, kernels, storage)
         table = cos_sin_table(config.rope, config.head_dim, config.context_length)
-        self.cos_sin = table.to(self.embedding.device)
+        self.cos_sin = table.to(self.device)
         self.layers_run = 0  # read by another thread, to tell a long step from a hung one
 
         # The residual stream is kept divided by its multiplier, so that blocks need not apply it.
@@ -141,14 +138,19 @@ class Decoder:
 
     @property
     def weight_bytes(self) -> int:
-        """That this rank holds."""
-        own = self.embedding, self.final_norm, self.head is not self.embedding and self.head
+        """The bytes of weights that this rank holds."""
+        own = self._embedding, self.final_norm, self._head is not self._embedding and self._head
         return count_bytes(*own, *(each for layer in self.layers for each in vars(layer).values()))
 
-    @cached_property
-    def _packed_head(self) -> Packed:
-        """Made on first use, since prefill has none for it and on CPU it is a copy."""
-        return pack(self.head)
+    @property
+    def embedding(self) -> Tensor:
+        """`[vocabulary, hidden]`. It is a new copy if the back end has a layout of its own."""
+        return self._embedding.weights()[0].to(self.dtype)
+
+    @property
+    def head(self) -> Tensor:
+        """The output head, in the form of `embedding`."""
+        return self._head.weights()[0].to(self.dtype)
 
     def forward(
         self,
@@ -177,20 +179,20 @@ class Decoder:
             x = layer.output(ops.paged_attention(queries, kv, batch, layer.window).flatten(1))
             x, residual = ops.add_rms_norm(all_reduce(x), residual, layer.mlp_norm, eps)
             if layer.experts:
-                x = all_reduce(layer.experts(x))
+                x = all_reduce(layer.experts(x, batch.slots))
             else:
                 x = all_reduce(layer.down(ops.silu_and_multiply(layer.gate_up(x))))
         return ops.add_rms_norm(x, residual, self.final_norm, eps)[0]
 
     def _embed(self, tokens: Tensor, embeddings: Embeddings | None) -> Tensor:
         if self.shard.rank:
-            return self.embedding.new_zeros(len(tokens), self.config.hidden_size)
-        x = F.embedding(tokens, self.embedding)
+            return tokens.new_zeros(len(tokens), self.config.hidden_size, dtype=self.dtype)
+        x = self.kernels.embed(tokens, self._embedding, self.dtype)
         x = x.index_copy_(0, *embeddings) if embeddings else x
         return x if self._embedding_scale == 1 else x.mul_(self._embedding_scale)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = multiply(hidden, self._packed_head).float()
+        logits = self.kernels.linear(hidden, self._head).float()
         return logits if self._logit_scale == 1 else logits.mul_(self._logit_scale)
 
 

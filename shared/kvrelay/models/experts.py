@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from kvrelay.models.config import Mixture
 from kvrelay.models.formats import Projection
+from kvrelay.models.linear import hold
 from kvrelay.models.loader import Loader
-from kvrelay_kernels import Kernels
+from kvrelay_kernels import Kernels, complete
 
 
 class Names(NamedTuple):
@@ -43,6 +43,7 @@ class Experts:
         part: slice,
         kernels: Kernels,
     ) -> None:
+        kernels = complete(kernels)
         self._mixture, self._kernels = mixture, kernels
         count, wide, whole = mixture.experts, mixture.width, slice(0, hidden)
         namings = [[f"{prefix}.{block}.{name}" for name in names] for block, *names in NAMINGS]
@@ -67,13 +68,21 @@ class Experts:
         gates = each(gate, shape, part, whole)
         ups = each(up, shape, slice(ups_start + part.start, ups_start + part.stop), whole)
         downs = each(down, (hidden, wide), whole, part)
-        self.router = loader.storage.keep(loader.plain(Projection.whole(router, count, hidden)))
-        self.gate_up = loader.keep(loader.stacked(list(zip(gates, ups, strict=True))))
-        self.down = loader.keep(loader.stacked([[projection] for projection in downs]))
-        self.nbytes = self.router.nbytes + self.gate_up.nbytes + self.down.nbytes
+        scores = loader.plain(Projection.whole(router, count, hidden))
+        self._router, self._dtype = (
+            hold(scores, scores.dtype, kernels, loader.storage),
+            scores.dtype,
+        )
+        self.gate_up = loader.keep(loader.stacked(list(zip(gates, ups, strict=True))), kernels)
+        self.down = loader.keep(loader.stacked([[projection] for projection in downs]), kernels)
+        self.nbytes = self._router.nbytes + self.gate_up.nbytes + self.down.nbytes
 
-    def __call__(self, x: Tensor) -> Tensor:
-        logits, mixture = F.linear(x, self.router), self._mixture
+    @property
+    def router(self) -> Tensor:
+        return self._router.weights()[0].to(self._dtype)
+
+    def __call__(self, x: Tensor, slots: Tensor | None = None) -> Tensor:
+        logits, mixture = self._kernels.linear(x, self._router), self._mixture
         return self._kernels.mix_experts(
-            x, logits, self.gate_up, self.down, mixture.top_k, mixture.normalize
+            x, logits, self.gate_up, self.down, mixture.top_k, mixture.normalize, slots=slots
         )

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from kvrelay.models.formats import Projection
 from kvrelay.models.loader import Loader
-from kvrelay.models.matmul import multiply, pack
 from kvrelay.models.storage import PLAIN, Storage
-from kvrelay.models.weights import Weights, load_part
-from kvrelay_kernels import Kernels
+from kvrelay.models.weights import Weights, load_matrix, load_part
+from kvrelay_kernels import Kernels, complete, twins
+from kvrelay_kernels.matrix import Matrix
 
 
 class Linear:
@@ -27,22 +27,25 @@ class Linear:
         rows: list[slice] | None = None,
         columns: slice | None = None,
         storage: Storage = PLAIN,
+        kernels: Kernels = twins,
     ) -> None:
         parts = _projections(inputs, outputs, rows, columns)
-        matrices = [
-            load_part(weights, each.name, *each.shape, part=(each.rows, each.columns))
+        loaded = [
+            load_matrix(weights, each.name, *each.shape, part=(each.rows, each.columns))
             for each in parts
         ]
-        self._packed = pack(storage.keep(torch.cat(matrices)))
+        fused, self._dtype = torch.cat([tensor for tensor, _ in loaded]), loaded[0][1]
+        self._matrix = hold(fused, self._dtype, kernels, storage)
+        self._linear = kernels.linear
         self.bias = _bias(weights, parts, storage) if bias else None
-        self.nbytes = self._packed.nbytes + count_bytes(self.bias)
+        self.nbytes = self._matrix.nbytes + count_bytes(self.bias)
 
     @property
     def weight(self) -> Tensor:
-        return self._packed.to_dense()
+        return self._matrix.weights()[0].to(self._dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return multiply(x, self._packed, self.bias)
+        return self._linear(x, self._matrix, self.bias)
 
 
 class QuantizedLinear:
@@ -50,7 +53,7 @@ class QuantizedLinear:
         self, loader: Loader, parts: list[Projection], bias: bool, kernels: Kernels
     ) -> None:
         matrix, order = loader.fused(parts)
-        self.matrix = loader.keep(matrix)
+        self.matrix = loader.keep(matrix, complete(kernels))
         self._order = None if order is None else loader.storage.keep(order)
         self.bias = _bias(loader.weights, parts, loader.storage) if bias else None
         self.nbytes = count_bytes(self.matrix, self._order, self.bias)
@@ -73,11 +76,18 @@ def load_linear(
     rows: list[slice] | None = None,
     columns: slice | None = None,
 ) -> Linear | QuantizedLinear:
-    parts = _projections(inputs, outputs, rows, columns)
+    parts, kernels = _projections(inputs, outputs, rows, columns), complete(kernels)
     if any(loader.is_quantized(part.name) for part in parts):
         return QuantizedLinear(loader, parts, bias, kernels)
     weights, storage = loader.weights, loader.storage
-    return Linear(weights, inputs, outputs, bias, rows=rows, columns=columns, storage=storage)
+    return Linear(
+        weights, inputs, outputs, bias, rows=rows, columns=columns, storage=storage, kernels=kernels
+    )
+
+
+def hold(weights: Tensor, dtype: torch.dtype, kernels: Kernels, storage: Storage) -> Matrix:
+    """Lays out plain `[outputs, inputs]` weights for activations of `dtype`, and keeps them."""
+    return kernels.lay_out(Matrix.plain(weights.contiguous()[None]), dtype).map(storage.keep)
 
 
 def count_bytes(*held: object) -> int:

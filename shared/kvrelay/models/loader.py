@@ -15,6 +15,7 @@ from kvrelay.models.schemes import GROUP_UNIT
 from kvrelay.models.shard import width
 from kvrelay.models.storage import Storage
 from kvrelay.models.weights import Checkpoint, Weights, load_part
+from kvrelay_kernels import Kernels, twins
 from kvrelay_kernels.matrix import Matrix, pack_scales, padded
 from kvrelay_kernels.twins.gemm import dequantize
 
@@ -77,9 +78,12 @@ class Loader:
         assert stack is not None
         return replace(stack, shape=(len(experts), *stack.shape[1:]))
 
-    def keep(self, matrix: Matrix) -> Matrix:
+    def keep(self, matrix: Matrix, kernels: Kernels = twins) -> Matrix:
         matrix = pack_scales(matrix) if self.storage.packed_scales else matrix
-        return matrix.map(self.storage.keep)
+        # Only plain values and int4's scales have the activations' dtype, or depend on it.
+        typed = matrix.scales if matrix.format == "int4" else matrix.values
+        assert typed is not None
+        return kernels.lay_out(matrix, typed.dtype).map(self.storage.keep)
 
     def _require_alike(self, projections: Sequence[Projection]) -> None:
         kinds = {self.is_quantized(each.name): each.name for each in projections}

@@ -34,6 +34,19 @@ def load_part(weights: Weights, name: str, *shape: int, part: Part) -> Tensor:
     return weights.load(name, *shape, part=part)
 
 
+def load_matrix(weights: Weights, name: str, *shape: int, part: Part) -> tuple[Tensor, torch.dtype]:
+    """Returns the part and the model's dtype, to which a 16-bit file's part is not yet widened.
+
+    A back end may hold it in 16 bits, and a float32 copy would double the time that loading takes.
+    """
+    if not isinstance(weights, Checkpoint):
+        tensor = load_part(weights, name, *shape, part=part)
+        return tensor, tensor.dtype
+    tensor = weights.plain(name, shape)[part]
+    is_exact = torch.promote_types(tensor.dtype, weights.dtype) == weights.dtype
+    return tensor.to(weights.device, tensor.dtype if is_exact else weights.dtype), weights.dtype
+
+
 class Checkpoint:
     """`model.safetensors`, or the shards that its index lists."""
 
@@ -64,11 +77,16 @@ class Checkpoint:
         return name in self._file_of
 
     def load(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        # It is always a copy, since a view would keep the whole file mapped.
+        return self.plain(name, shape)[part].to(self.device, self.dtype, copy=True)
+
+    def plain(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """Returns an unquantized tensor as the file has it, mapped and not read."""
         tensor = self._tensor(name)
         if tensor.shape != shape or not self.is_plain(name):
             raise _unexpected(name, tensor, f"unquantized {list(shape)}")
         self._sample(tensor)
-        return tensor[part].to(self.device, self.dtype)  # mapped, so only the part is read
+        return tensor
 
     def is_plain(self, name: str) -> bool:
         dtype = self._tensor(name).dtype if name in self else None

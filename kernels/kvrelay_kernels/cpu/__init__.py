@@ -1,0 +1,50 @@
+"""The compiled CPU back end. `kvrelay_kernels.Kernels` documents each op.
+
+A row's result has the same bits in any batch and on any number of threads. Masks and copies of
+pages involve no arithmetic, and are the reference's.
+"""
+
+from kvrelay_kernels.cpu.build import BuildError, compiler_version
+from kvrelay_kernels.cpu.library import native
+from kvrelay_kernels.cpu.ops import (
+    add_rms_norm,
+    embed,
+    linear,
+    mix_experts,
+    paged_attention,
+    quantized_matmul,
+    rope_and_store,
+    sample,
+    silu_and_multiply,
+)
+from kvrelay_kernels.cpu.panels import lay_out
+from kvrelay_kernels.twins import apply_masks, gather_pages, scatter_pages
+
+__all__ = [
+    "BuildError",
+    "add_rms_norm",
+    "apply_masks",
+    "describe",
+    "embed",
+    "gather_pages",
+    "instructions",
+    "lay_out",
+    "linear",
+    "mix_experts",
+    "paged_attention",
+    "quantized_matmul",
+    "rope_and_store",
+    "sample",
+    "scatter_pages",
+    "silu_and_multiply",
+]
+
+
+def instructions() -> str:
+    """Names the instruction set in use, and builds the kernels if need be. Raises BuildError."""
+    return str(native().instructions().decode())
+
+
+def describe() -> str:
+    """Raises BuildError."""
+    return f"{instructions()}, built by {compiler_version()}"

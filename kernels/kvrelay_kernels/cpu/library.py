@@ -1,0 +1,67 @@
+"""The compiled library's functions and structs, as the C sources declare them."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import c_bool, c_char_p, c_float, c_int, c_void_p
+from functools import cache
+
+import torch
+
+from kvrelay_kernels.cpu import build
+
+# The values of `Format` in formats.h, by a tensor's dtype or a matrix's format.
+FORMATS: dict[torch.dtype | str, int] = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.float8_e4m3fn: 3,
+    "fp8": 3,
+    "int4": 4,
+    "mxfp4": 5,
+}
+
+
+def _fields(ints: str, pointers: str) -> list[tuple[str, type]]:
+    return [(name, c_int) for name in ints.split()] + [(n, c_void_p) for n in pointers.split()]
+
+
+class MatrixStruct(ctypes.Structure):
+    _fields_ = _fields(
+        "format scale_format experts outputs inputs group_size", "words scales zeros bases"
+    )
+
+
+class StepStruct(ctypes.Structure):
+    _fields_ = _fields(
+        "dtype kv_format tokens heads kv_heads head_dim pool_pages page_size",
+        "positions slots page_starts pages",
+    )
+
+
+_MATRIX, _STEP = ctypes.POINTER(MatrixStruct), ctypes.POINTER(StepStruct)
+_SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
+    "linear": (None, [c_int, _MATRIX, c_int, c_int, *[c_void_p] * 3]),
+    "embed": (c_bool, [_MATRIX, c_int, c_int, c_void_p, c_void_p]),
+    "mix_experts": (None, [c_int, _MATRIX, _MATRIX, *[c_int] * 3, c_bool, *[c_void_p] * 3]),
+    "add_rms_norm": (None, [*[c_int] * 4, c_float, *[c_void_p] * 5]),
+    "silu_and_multiply": (None, [*[c_int] * 4, c_void_p, c_void_p]),
+    "rope_and_store": (None, [c_int, _STEP, c_float, *[c_void_p] * 5]),
+    "paged_attention": (None, [c_int, _STEP, c_int, *[c_void_p] * 3]),
+    "sample": (None, [*[c_int] * 3, *[c_void_p] * 5]),
+    "instructions": (c_char_p, []),
+}
+
+
+def load(flags: Sequence[str]) -> ctypes.CDLL:
+    """Raises BuildError."""
+    library = build.load_library(flags)
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+@cache
+def native() -> ctypes.CDLL:
+    """Returns the library for this processor. Raises BuildError."""
+    return load(build.native_flags())

@@ -1,0 +1,188 @@
+"""Each op checks what the C code assumes of its tensors, makes the output, and calls the kernel.
+
+The kernels use as many threads as torch does. They trust a batch's positions, slots and page ids,
+as the Triton kernels do.
+"""
+
+import math
+
+import torch
+from torch import Tensor, get_num_threads
+
+from kvrelay_kernels.batch import RaggedBatch, SamplingBatch
+from kvrelay_kernels.cpu.library import FORMATS, StepStruct, native
+from kvrelay_kernels.cpu.panels import lay_out
+from kvrelay_kernels.matrix import Matrix
+from kvrelay_kernels.twins.sampling import filter_cutoff
+
+
+def _address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int | None:
+    if tensor is None:
+        return None
+    if tensor.dtype is dtype and tensor.shape == shape and tensor.is_contiguous() and tensor.is_cpu:
+        return tensor.data_ptr()
+    raise ValueError(
+        f"a CPU kernel takes contiguous {dtype} {list(shape)}, not {tensor.dtype} "
+        f"{list(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
+    )
+
+
+def linear(x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+    dtype, rows, (_, outputs, inputs) = x.dtype, x.shape[0], matrix.shape
+    panels, out = lay_out(matrix, dtype), x.new_empty((rows, outputs))
+    native().linear(
+        get_num_threads(),
+        panels.struct,
+        FORMATS[dtype],
+        rows,
+        _address(x, dtype, rows, inputs),
+        _address(bias, dtype, outputs),
+        out.data_ptr(),
+    )
+    return out
+
+
+def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
+    return linear(x, matrix)
+
+
+def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    if matrix.format != "plain":
+        raise ValueError(f"embeddings must be plain, not {matrix.format}")
+    count, (_, vocab_size, width), tokens = tokens.shape[0], matrix.shape, tokens.int()
+    panels, out = lay_out(matrix, dtype), tokens.new_empty((count, width), dtype=dtype)
+    ids = _address(tokens, torch.int32, count)
+    if not native().embed(panels.struct, FORMATS[dtype], count, ids, out.data_ptr()):
+        raise IndexError(f"a token is outside the vocabulary of {vocab_size}")
+    return out
+
+
+def mix_experts(
+    x: Tensor,
+    logits: Tensor,
+    gate_up: Matrix,
+    down: Matrix,
+    top_k: int,
+    normalize: bool,
+    slots: Tensor | None = None,
+) -> Tensor:
+    """Steps are padded only for CUDA graphs, so it has no use for `slots`."""
+    dtype, tokens, (experts, width, wide) = x.dtype, x.shape[0], down.shape
+    if gate_up.shape != (experts, 2 * wide, width) or not 1 <= top_k <= experts:
+        raise ValueError(f"cannot mix {top_k} of experts {gate_up.shape} and {down.shape}")
+    first, second, out = lay_out(gate_up, dtype), lay_out(down, dtype), torch.empty_like(x)
+    logits = logits.float()
+    native().mix_experts(
+        get_num_threads(),
+        first.struct,
+        second.struct,
+        FORMATS[dtype],
+        tokens,
+        top_k,
+        normalize,
+        _address(x, dtype, tokens, width),
+        _address(logits, torch.float32, tokens, experts),
+        out.data_ptr(),
+    )
+    return out
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    dtype, (rows, width) = x.dtype, x.shape
+    out, total = torch.empty_like(x), x if residual is None else torch.empty_like(x)
+    native().add_rms_norm(
+        get_num_threads(),
+        FORMATS[dtype],
+        rows,
+        width,
+        eps,
+        _address(x, dtype, rows, width),
+        _address(residual, dtype, rows, width),
+        _address(weight, dtype, width),
+        out.data_ptr(),
+        total.data_ptr(),
+    )
+    return out, total
+
+
+def silu_and_multiply(gate_up: Tensor) -> Tensor:
+    dtype, (rows, both) = gate_up.dtype, gate_up.shape
+    out, given = gate_up.new_empty((rows, both // 2)), _address(gate_up, dtype, rows, both & ~1)
+    native().silu_and_multiply(
+        get_num_threads(), FORMATS[dtype], rows, both // 2, given, out.data_ptr()
+    )
+    return out
+
+
+def _step(batch: RaggedBatch, kv: Tensor, dtype: torch.dtype, heads: int) -> StepStruct:
+    """Describes the step once for all its layers."""
+    key = StepStruct, dtype, heads, kv.dtype, kv.shape
+    if (step := batch.memo.get(key)) is None:
+        tokens, (_, pool_pages, page_size, kv_heads, head_dim) = len(batch.tokens), kv.shape
+        if heads <= 0 or heads % kv_heads:
+            raise ValueError(f"{heads} query heads cannot share {kv_heads} KV heads")
+        arrays = batch.positions, batch.slots, batch.page_starts
+        step = batch.memo[key] = StepStruct(
+            *(FORMATS[dtype], FORMATS[kv.dtype], tokens, heads, kv_heads, head_dim),
+            *(pool_pages, page_size, *(_address(each, torch.int32, tokens) for each in arrays)),
+            _address(batch.pages, torch.int32, len(batch.pages)),
+        )
+    return step
+
+
+def rope_and_store(
+    qkv: Tensor, kv: Tensor, batch: RaggedBatch, cos_sin: Tensor, qk_norm: Tensor | None, eps: float
+) -> Tensor:
+    _, pool_pages, page_size, kv_heads, head_dim = kv.shape
+    dtype, heads = qkv.dtype, qkv.shape[1] - 2 * kv_heads
+    step = _step(batch, kv, dtype, heads)
+    queries = qkv.new_empty((step.tokens, heads, head_dim))
+    native().rope_and_store(
+        get_num_threads(),
+        step,
+        eps,
+        _address(qkv, dtype, step.tokens, heads + 2 * kv_heads, head_dim),
+        _address(qk_norm, dtype, 2, head_dim),
+        _address(cos_sin, torch.float32, cos_sin.shape[0], 2, head_dim // 2),
+        _address(kv, kv.dtype, 2, pool_pages, page_size, kv_heads, head_dim),
+        queries.data_ptr(),
+    )
+    return queries
+
+
+def paged_attention(queries: Tensor, kv: Tensor, batch: RaggedBatch, window: int | None) -> Tensor:
+    _, pool_pages, page_size, kv_heads, head_dim = kv.shape
+    dtype, heads = queries.dtype, queries.shape[1]
+    step, out = _step(batch, kv, dtype, heads), torch.empty_like(queries)
+    native().paged_attention(
+        get_num_threads(),
+        step,
+        window or 0,
+        _address(queries, dtype, step.tokens, heads, head_dim),
+        _address(kv, kv.dtype, 2, pool_pages, page_size, kv_heads, head_dim),
+        out.data_ptr(),
+    )
+    return out
+
+
+def sample(logits: Tensor, batch: SamplingBatch) -> Tensor:
+    rows, vocab_size = logits.shape
+    tokens, cutoffs = logits.new_empty(rows, dtype=torch.int64), None
+    if batch.filters is not None:
+        cutoffs = logits.new_full((rows,), -math.inf)
+        for row, temperature in enumerate(batch.temperature.tolist()):
+            if temperature:
+                cutoffs[row] = filter_cutoff(logits[row], temperature, *batch.filters[row].tolist())
+    native().sample(
+        get_num_threads(),
+        rows,
+        vocab_size,
+        _address(logits, torch.float32, rows, vocab_size),
+        _address(batch.temperature, torch.float32, rows),
+        _address(batch.noise_keys, torch.int64, rows),
+        _address(cutoffs, torch.float32, rows),
+        tokens.data_ptr(),
+    )
+    return tokens
