@@ -26,6 +26,7 @@ from kvrelay_kernels.tiles import (
     SHORT,
     SHORT_TILE_ROWS,
     TILE_FIELDS,
+    USUAL_SMS,
     WHOLE,
     Queries,
     TilePlan,
@@ -43,7 +44,7 @@ _NOT_GIVEN = Tensor()
 
 
 class Span(NamedTuple):
-    """One sequence's share of a step: tokens at positions `start` onward, and all its pages."""
+    """A span is one sequence's share of a step: its tokens from `start` on, and all its pages."""
 
     tokens: Sequence[int]
     start: int
@@ -51,7 +52,7 @@ class Span(NamedTuple):
 
 
 class Launches(IntEnum):
-    """The last of the attention kernels that a step needs, from the most often needed."""
+    """A step needs the attention kernels up to one of these. The most often needed comes first."""
 
     SHORT_TILES = 0
     MERGE = 1
@@ -60,7 +61,7 @@ class Launches(IntEnum):
 
 @dataclass(frozen=True)
 class RaggedBatch:
-    """A step on the device. Padding tokens have slot -1 and belong to no tile."""
+    """A batch is a step on the device. Padding tokens have slot -1 and belong to no tile."""
 
     tokens: Tensor
     positions: Tensor
@@ -74,7 +75,7 @@ class RaggedBatch:
     members: Tensor = _NOT_GIVEN
     partial_starts: Tensor = _NOT_GIVEN
     max_partials: int = 0
-    # What the twins work out once for all layers. So a batch must not outlive its step.
+    # The reference ops keep here what serves every layer, so a batch must not outlive its step.
     memo: dict[Hashable, Any] = field(default_factory=dict, compare=False, repr=False)
     # For each token, where its sequence's page ids begin in `pages`. CPU attention needs no tiles.
     page_starts: Tensor = _NOT_GIVEN
@@ -107,7 +108,7 @@ class SamplingBatch:
 
 @dataclass(frozen=True)
 class BatchLayout:
-    """How much of each thing a packed step has room for. Its page ids come last."""
+    """A layout says how much room each part of a packed step has. The page ids come last."""
 
     num_tokens: int
     num_short_tiles: int
@@ -117,10 +118,17 @@ class BatchLayout:
 
     @classmethod
     def for_any_step(
-        cls, num_tokens: int, max_sequences: int, group: int, kv_heads: int = USUAL_KV_HEADS
+        cls,
+        num_tokens: int,
+        max_sequences: int,
+        group: int,
+        kv_heads: int = USUAL_KV_HEADS,
+        sms: int = USUAL_SMS,
     ) -> "BatchLayout":
-        """Room for every way of dividing up to `num_tokens` between sequences, and those between
-        groups with a prefix each. Prefixes within prefixes get what room that leaves.
+        """Returns a layout that holds any step of up to `num_tokens` tokens.
+
+        It has room for the splits on a GPU of `sms` multiprocessors, and for any grouping of the
+        sequences behind shared prefixes. Prefixes within prefixes get what room that leaves.
         """
 
         def long_tiles(most_blocks: int) -> int:
@@ -130,8 +138,8 @@ class BatchLayout:
         sequences = min(num_tokens, max_sequences)
         short = sequences + sequences // 2
         long = long_tiles(sequences) + long_tiles(sequences // 2)
-        short_splits = min(SHORT.tiles_to_fill_gpu(kv_heads), short * MOST_SPLITS)
-        long_splits = min(LONG.tiles_to_fill_gpu(kv_heads), long * MOST_SPLITS)
+        short_splits = min(SHORT.tiles_to_fill_gpu(kv_heads, sms), short * MOST_SPLITS)
+        long_splits = min(LONG.tiles_to_fill_gpu(kv_heads, sms), long * MOST_SPLITS)
         members = MAX_NESTING * num_tokens
         split_rows = short_splits * SHORT_TILE_ROWS + long_splits * LONG_TILE_ROWS
         partials = num_tokens + members + split_rows // group
@@ -139,7 +147,7 @@ class BatchLayout:
 
     @staticmethod
     def shortest_long_query(group: int) -> int:
-        """The fewest tokens that do not fit one short tile."""
+        """Returns the fewest tokens that do not fit one short tile."""
         return SHORT_TILE_ROWS // group + 1
 
     @property
@@ -198,8 +206,12 @@ def pack_step(
     group: int,
     layout: BatchLayout | None = None,
     kv_heads: int = USUAL_KV_HEADS,
+    sms: int = USUAL_SMS,
 ) -> tuple[Ints, BatchLayout]:
-    """Packs a step, padded to `layout` if one is given. `group` is query heads per KV head."""
+    """Packs a step, padded to `layout` if one is given.
+
+    `group` is the number of query heads to a KV head, and `sms` is the GPU's multiprocessors.
+    """
     all_tokens: list[int] = []
     all_pages = array("i")
     sequences: list[Queries] = []
@@ -219,7 +231,7 @@ def pack_step(
     page_indices, offsets = np.divmod(positions, page_size)
     slots = page_ids[page_starts + page_indices] * page_size + offsets
 
-    for plan in tile_plans(sequences, cached_pages, page_size, group, kv_heads):
+    for plan in tile_plans(sequences, cached_pages, page_size, group, kv_heads, sms):
         layout = layout or BatchLayout(num_tokens, *_room_for(plan))
         if layout._holds(plan):
             break

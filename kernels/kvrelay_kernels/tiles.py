@@ -5,21 +5,29 @@ keys may be divided between tiles, whose partial results are then merged. That s
 
 - Sequences attend to a prefix that they share in the same tiles, so it is read once for all.
 - Keys are split where a few tiles would leave most of the GPU idle, or finish long after the rest.
+
+For example, with 4 query heads to a KV head, a prompt of 40 tokens has 160 rows, so it takes two
+long tiles. A decode has 4 rows and takes one short tile. If that decode is alone with 1,024 keys,
+it takes four tiles of 256 keys instead, and the merge joins their four partial results.
 """
 
-import sys
 from array import array
+from collections import Counter
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvrelay_kernels.prefixes import Run, shared_runs
+from kvrelay_kernels.splits import MOST_SPLITS as MOST_SPLITS
+from kvrelay_kernels.splits import SPLIT_ALIGNMENT as SPLIT_ALIGNMENT
+from kvrelay_kernels.splits import choose_splits, in_units
 
 Ints = NDArray[np.signedinteger[Any]]
-Queries = tuple[int, int, int, int]  # the fields of a tile's record, but for first_row
-_Block = tuple[Queries, int, int]  # with the first of their keys, and the end of them
+# Queries are (query_start, query_len, kv_len, page_start): a tile's record without its first_row.
+Queries = tuple[int, int, int, int]
 
 # A tile's record holds query_start, query_len, kv_len, page_start and first_row; a record of zeros
 # is padding. A shared tile's query_start is negative: its token `at` is `members[~at]`.
@@ -32,28 +40,39 @@ WHOLE = -1
 SHORT_TILE_ROWS = 16
 LONG_TILE_ROWS = 128
 
-# Splits begin a multiple of this after a page's start. No kernel may take more keys at a time.
-SPLIT_ALIGNMENT = 128
-MOST_SPLITS = 64
+# An H100 has this many multiprocessors (SMs). A plan assumes so unless it is told otherwise.
+USUAL_SMS = 132
 
 # A merge costs a launch and a round trip of the rows. Less than this would not repay it.
 MIN_SHARED_KEYS = 256
 MIN_SAVED_KEYS = 2048
-# The shared runs that a token is in, on average. It bounds the memory for partial results.
+# A token is in at most this many shared runs on average, which bounds the partial results.
 MAX_NESTING = 4
 
 
 class TileKind(NamedTuple):
+    """Tiles come in two sizes, and each size has its own launch."""
+
     rows: int
-    programs_to_fill_gpu: int  # about 4 or 2 for each of an H100's 132 multiprocessors
+    programs_to_fill_gpu: int  # Splitting may add this many programs on a GPU of USUAL_SMS.
     min_split_keys: int
+    programs_per_sm: int = 1  # An SM runs this many at a time.
 
-    def tiles_to_fill_gpu(self, kv_heads: int) -> int:
-        return max(1, self.programs_to_fill_gpu // kv_heads)
+    def tiles_to_fill_gpu(self, kv_heads: int, sms: int = USUAL_SMS) -> int:
+        """Returns the most tiles that splitting may add to a step."""
+        return max(1, self.programs_to_fill_gpu * sms // (USUAL_SMS * kv_heads))
 
 
-SHORT = TileKind(SHORT_TILE_ROWS, 512, 256)
-LONG = TileKind(LONG_TILE_ROWS, 256, 512)
+SHORT = TileKind(SHORT_TILE_ROWS, 4 * USUAL_SMS, 256, programs_per_sm=2)
+LONG = TileKind(LONG_TILE_ROWS, 4 * USUAL_SMS, 512, programs_per_sm=1)
+
+
+class _Block(NamedTuple):
+    """Some queries attend to the keys from `begin` up to `end`."""
+
+    queries: Queries
+    begin: int
+    end: int
 
 
 class TilePlan(NamedTuple):
@@ -71,8 +90,9 @@ def tile_plans(
     page_size: int,
     group: int,
     kv_heads: int,
+    sms: int = USUAL_SMS,
 ) -> Iterator[TilePlan]:
-    """The best plan, and then plans that need less room, down to one that divides no keys.
+    """Yields the best plan, then plans that need less room, down to one that divides no keys.
 
     `cached_pages` has, by a sequence's index, the full pages before its first query.
     """
@@ -91,18 +111,24 @@ def tile_plans(
         return saved_reads * (run.end - run.begin) * page_size >= MIN_SAVED_KEYS
 
     min_pages = -(-MIN_SHARED_KEYS // page_size)
+    plan = partial(_plan, sequences, page_size=page_size, group=group, kv_heads=kv_heads)
     while runs := shared_runs(candidates, min_pages, is_worthwhile):
         if sum([rows[each] for run in runs for each in run.members]) <= MAX_NESTING * sum(rows):
-            yield _plan(sequences, runs, page_size, group, kv_heads)
+            yield plan(runs, sms=sms)
         min_pages *= 2  # fewer and longer runs
-    yield _plan(sequences, [], page_size, group, kv_heads)
-    yield _plan(sequences, [], page_size, group, kv_heads=None)
+    yield plan([], sms=sms)
+    yield plan([], sms=None)
 
 
 def _plan(
-    sequences: list[Queries], runs: list[Run], page_size: int, group: int, kv_heads: int | None
+    sequences: list[Queries],
+    runs: list[Run],
+    page_size: int,
+    group: int,
+    kv_heads: int,
+    sms: int | None,
 ) -> TilePlan:
-    """With no `kv_heads` to fill a GPU by, it splits nothing."""
+    """Shares the keys of `runs`, and splits keys to fill `sms` multiprocessors if that is given."""
     members: list[int] = []
     shared_keys = [0] * len(sequences)
     blocks: list[_Block] = []
@@ -114,16 +140,17 @@ def _plan(
             shared_keys[index] = end
         # As if the tokens came just after the run, from where they see all of it.
         tokens = len(members) - first_member
-        blocks.append(((-len(members), tokens, end + tokens, page_start), begin, end))
-    blocks += [(each, begin, each[2]) for each, begin in zip(sequences, shared_keys, strict=True)]
+        blocks.append(_Block((-len(members), tokens, end + tokens, page_start), begin, end))
+    blocks += [
+        _Block(each, begin, each[2]) for each, begin in zip(sequences, shared_keys, strict=True)
+    ]
 
     short, long = _Tiles(SHORT, group), _Tiles(LONG, group)
     kinds = [short if queries[1] * group <= SHORT_TILE_ROWS else long for queries, _, _ in blocks]
-    if kv_heads:
+    if sms:
         for tiles in (short, long):
-            tiles.balance(
-                [each for each, kind in zip(blocks, kinds, strict=True) if kind is tiles], kv_heads
-            )
+            own = [each for each, kind in zip(blocks, kinds, strict=True) if kind is tiles]
+            tiles.balance(own, kv_heads, sms, is_merged=bool(runs))
 
     partials = [0] * len(sequences)
     for run, block, tiles in zip(runs, blocks, kinds, strict=False):
@@ -142,44 +169,62 @@ def _plan(
 
 
 class _Tiles:
-    """A step's tiles of one kind."""
+    """Collects a step's tiles of one kind."""
 
     def __init__(self, kind: TileKind, group: int) -> None:
         self._kind, self._rows, self._group = kind, kind.rows, group
-        self._fair_keys = sys.maxsize
+        self._splits: dict[int, int] = {}  # The key is a block's length, from `in_units`.
         self._fields: list[int] = []
 
-    def balance(self, blocks: list[_Block], kv_heads: int) -> None:
-        """From now on, splits keys that are a multiple of a tile's fair share of `blocks`."""
-        rows, group = self._rows, self._group
-        work = sum(
-            [-(-queries[1] * group // rows) * (end - begin) for queries, begin, end in blocks]
+    def balance(self, blocks: list[_Block], kv_heads: int, sms: int, *, is_merged: bool) -> None:
+        """Decides how many ways `add` will split each of `blocks`."""
+        kind, min_length = self._kind, in_units(self._kind.min_split_keys)
+        lengths = [in_units(end - begin) for _, begin, end in blocks]
+        if max(lengths, default=0) < 2 * min_length:
+            return
+        if kind.rows == SHORT_TILE_ROWS:  # Each block is one tile, which attends to all of it.
+            tiles = Counter(zip(lengths, lengths, strict=True))
+        else:
+            tiles = Counter(
+                (length, in_units(seen))
+                for length, block in zip(lengths, blocks, strict=True)
+                for seen in self._keys_seen(block)
+            )
+        self._splits = choose_splits(
+            tiles,
+            tiles_in_wave=kind.programs_per_sm * sms / kv_heads,
+            spare_tiles=kind.tiles_to_fill_gpu(kv_heads, sms),
+            min_length=min_length,
+            is_merged=is_merged,
         )
-        fair_keys = -(-work // self._kind.tiles_to_fill_gpu(kv_heads))
-        self._fair_keys = max(fair_keys, self._kind.min_split_keys)
+
+    def _keys_seen(self, block: _Block) -> list[int]:
+        """Returns how many of the block's keys the last row of each of its tiles attends to."""
+        (_, query_len, kv_len, _), begin, end = block
+        rows, group = self._rows, self._group
+        last_rows = range(rows - 1, query_len * group + rows - 1, rows)
+        return [min(end, kv_len - query_len + row // group + 1) - begin for row in last_rows]
 
     def add(self, block: _Block, first_partial: int) -> int:
         """Returns how many partial results the block gives each of its tokens."""
         queries, begin, end = block
-        query_start, query_len, kv_len, _ = queries
-        splits, num_rows = (end - begin) // self._fair_keys, query_len * self._group
-        is_whole = splits < 2 and begin == 0 and query_start >= 0
-        if splits < 2 and num_rows <= self._rows:  # a plain decode, and worth a short cut
+        query_start, query_len, _, _ = queries
+        splits = self._splits.get(in_units(end - begin), 1) if self._splits else 1
+        is_whole = splits == 1 and begin == 0 and query_start >= 0
+        if splits == 1 and query_len * self._group <= self._rows:  # Most blocks are such decodes.
             self._fields += *queries, 0, begin, end, WHOLE if is_whole else first_partial
             return 0 if is_whole else 1
 
-        splits = min(max(splits, 1), MOST_SPLITS)
         share = -(-(end - begin) // (splits * SPLIT_ALIGNMENT)) * SPLIT_ALIGNMENT
         starts = range(begin, end, share)
-        for first_row in range(0, num_rows, self._rows):
-            seen = min(end, kv_len - query_len + (first_row + self._rows - 1) // self._group + 1)
-            for partial, start in enumerate(starts, WHOLE if is_whole else first_partial):
-                stop = max(start, min(seen, start + share))
-                self._fields += *queries, first_row, start, stop, partial
+        for tile, seen in enumerate(self._keys_seen(block)):
+            for result, start in enumerate(starts, WHOLE if is_whole else first_partial):
+                stop = max(start, min(begin + seen, start + share))
+                self._fields += *queries, tile * self._rows, start, stop, result
         return 0 if is_whole else len(starts)
 
     def finish(self) -> tuple[Ints, Ints]:
-        """Records and ranges, with the most work first, so that the programs end together."""
+        """Returns records and ranges with the most work first, so that programs end together."""
         fields = np.frombuffer(array("i", self._fields), np.int32)
         tiles = fields.reshape(-1, TILE_FIELDS + RANGE_FIELDS)
         if len(tiles) > 1:

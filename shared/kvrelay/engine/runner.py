@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.engine.device import stage, upload
-from kvrelay.engine.graphs import BUCKETS, Capture, StepGraphs
+from kvrelay.engine.graphs import BUCKETS, MAX_TRIMMED_TOKENS, Capture, StepGraphs
 from kvrelay.engine.images import ImageRows
 from kvrelay.engine.scheduler import Chunk, S
 from kvrelay.models.decoder import Decoder, Embeddings
@@ -20,6 +20,7 @@ from kvrelay.models.shard import width
 from kvrelay.models.vision import VisionTower
 from kvrelay.protocol.messages import Capacity, Fingerprint
 from kvrelay_kernels.batch import BatchLayout, RaggedBatch, Span, pack_step
+from kvrelay_kernels.tiles import USUAL_SMS
 
 
 def spans_of(chunks: Iterable[Chunk[S]]) -> list[Span]:
@@ -61,7 +62,11 @@ class ModelRunner:
         self.page_shape = config.num_layers, 2, self.page_size, config.num_kv_heads, config.head_dim
         self.page_bytes = math.prod(self.page_shape) * self.pool.element_size()
         self._group, self._kv_heads = heads // kv_heads, kv_heads
+        self._sms = USUAL_SMS
+        if self.device.type == "cuda":
+            self._sms = torch.cuda.get_device_properties(self.device).multi_processor_count
         self.max_length = min(config.context_length, capacity.pages * self.page_size)
+        self._max_page_ids = capacity.sequences * -(-self.max_length // self.page_size)
         self.images = tower and ImageRows(tower, model, capacity.step_tokens)
         self._kv_only = kv_only
         self._graphs: StepGraphs | None = None
@@ -75,8 +80,9 @@ class ModelRunner:
         """Launches a step. Returns its tokens' hidden states, valid until the next launch."""
         num_tokens = sum(len(span.tokens) for span in spans)
         graph = self._graphs.find(num_tokens) if self._graphs and not embeddings else None
+        room = graph.layout if graph else None
         packed, layout = pack_step(
-            spans, self.page_size, self._group, graph.layout if graph else None, self._kv_heads
+            spans, self.page_size, self._group, room, self._kv_heads, self._sms
         )
         staged = stage(packed, self.device)
         if self._graphs and graph:
@@ -117,16 +123,27 @@ class ModelRunner:
             return Span([0] * length, 0, [0] * -(-length // self.page_size))
 
         decodes = [[span(1)] * 2**power for power in range(most_tokens.bit_length())]
-        return [*decodes, [span(BatchLayout.shortest_long_query(self._group))], [span(most_tokens)]]
+        tail = span(BatchLayout.shortest_long_query(self._group))
+        steps = [*decodes, [tail], [span(most_tokens)]]
+        if self.pool.dtype == torch.float8_e4m3fn:
+            # Long tiles use another kernel when a step has too many pages to expand.
+            steps.append([tail._replace(pages=[0] * self._max_page_ids)])
+        return steps
 
     def capture_graphs(self, capture: Capture) -> None:
+        """If a capture raises, the runner keeps no graph and runs every step eagerly."""
+        self._graphs = None
         sequences, step_tokens = self.capacity.sequences, self.capacity.step_tokens
         layouts = [
-            BatchLayout.for_any_step(num_tokens, sequences, self._group, self._kv_heads)
+            BatchLayout.for_any_step(num_tokens, sequences, self._group, self._kv_heads, self._sms)
             for num_tokens in sorted({min(bucket, step_tokens) for bucket in BUCKETS})
         ]
-        max_page_ids = sequences * -(-self.max_length // self.page_size)
-        self._graphs = StepGraphs(self._forward, capture, layouts, max_page_ids, self.device)
+        # Decodes seldom need long tiles, so every bucket that they can fill has graphs without.
+        full_batch = next((bucket for bucket in BUCKETS if bucket >= sequences), BUCKETS[-1])
+        max_trimmed_tokens = max(full_batch, MAX_TRIMMED_TOKENS)
+        self._graphs = StepGraphs(
+            self._forward, capture, layouts, self._max_page_ids, self.device, max_trimmed_tokens
+        )
 
     def _forward(self, batch: RaggedBatch, embeddings: Embeddings | None = None) -> Tensor:
         return self.model.forward(batch, self.pool, kv_only=self._kv_only, embeddings=embeddings)
