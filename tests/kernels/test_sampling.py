@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from llguidance.numpy import apply_token_bitmask_inplace
@@ -10,6 +12,8 @@ from transformers import (
 
 from kvrelay_kernels import triton_ops, twins
 from kvrelay_kernels.batch import SamplingBatch
+from kvrelay_kernels.triton_ops import sampling
+from kvrelay_kernels.twins.sampling import filter_cutoff
 
 # temperature, top_k, top_p, min_p
 SETTINGS = [
@@ -85,3 +89,29 @@ def test_masks_ban_what_llguidance_would_and_leave_other_rows_alone(device, voca
         actual = logits.clone().to(device)
         kernels.apply_masks(actual, rows.to(device), masks.to(device))
         assert torch.equal(actual.cpu(), expected)
+
+
+def test_the_search_ends_on_the_exact_kth_logit(device):
+    neighbours = (torch.arange(40, dtype=torch.int32) + 0x3F800000).view(torch.float32)
+    extremes = torch.cat([torch.randn(38), torch.tensor([-3e38, 3e38])])
+    rows = torch.stack([torch.randn(40), torch.randn(40).round(), neighbours, extremes])
+    top_k = torch.tensor([1, 2, 17, 40]).repeat_interleave(len(rows))
+    logits, ones = rows.repeat(4, 1), torch.ones(len(top_k))
+    inputs = [each.to(device) for each in (logits, ones, torch.stack([top_k, ones, 0 * ones], 1))]
+    cutoffs = torch.empty_like(inputs[1])
+    sampling._find_cutoffs[(len(logits),)](*inputs, cutoffs, 40, 32)
+    expected = logits.sort(descending=True).values.gather(1, top_k[:, None] - 1)
+    assert cutoffs.tolist() == expected.flatten().tolist()
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("setting", [(1.0, 50, 1.0, 0.0), (1.0, 0, 0.9, 0.0)])
+def test_each_pass_narrows_the_search_eight_times(setting, monkeypatch):
+    passes, narrow = [], sampling._narrow
+    monkeypatch.setattr(sampling, "_narrow", lambda *given: passes.append(1) or narrow(*given))
+    logits, batch = 3 * torch.randn(1, 128_256), describe([setting])
+    assert triton_ops.sample(logits, batch).tolist() == twins.sample(logits, batch).tolist()
+    distances = (logits - filter_cutoff(logits[0], *setting)).abs()
+    span_in_gaps = (logits.max() - logits.min()) / distances[distances > 0].min()
+    # One more pass finds that a single logit is left.
+    assert 1 <= len(passes) <= math.ceil(math.log(span_in_gaps, 8)) + 1

@@ -1,7 +1,7 @@
 """Gumbel-max sampling with no sort of the vocabulary and no wait for the host.
 
 Top-k, top-p and min-p each keep the logits above some value, so a row's filters come down to one
-cutoff, which is found by bisection.
+cutoff. Each pass over the row tries several pivots, and keeps the interval that holds the cutoff.
 """
 
 import torch
@@ -12,6 +12,8 @@ from torch import Tensor
 from kvrelay_kernels.batch import SamplingBatch
 
 INF = tl.constexpr(float("inf"))
+# Each pivot holds a sum in registers for every lane of a block, so more would spill.
+PIVOTS = tl.constexpr(8)
 
 
 @triton.jit
@@ -23,32 +25,42 @@ def _load_block(
 
 
 @triton.jit
-def _split_at(
+def _narrow(
     row: tl.tensor,
-    pivot: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
     peak: tl.tensor,
     sharpness: tl.tensor,
+    target: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The weight of the logits above `pivot`, the least of them, and the greatest of the rest.
+) -> tuple[tl.tensor, tl.tensor]:
+    """Reads the row once, and returns the part of [low, high] that holds the cutoff.
 
-    A logit weighs exp((logit - peak) * sharpness), so a sharpness of 0 counts tokens.
+    The first pivot is `low`. So a pass either ends the search there or moves `low` past a logit.
     """
-    weight = tl.zeros([BLOCK], tl.float32)
-    above = tl.full([BLOCK], INF, tl.float32)
-    below = tl.full([BLOCK], -INF, tl.float32)
+    fraction = tl.arange(0, PIVOTS)[:, None] / PIVOTS
+    pivots = (1 - fraction) * low + fraction * high
+    pivots = tl.where((pivots > low) & (pivots < high), pivots, low)
+
+    weight_above = tl.zeros([PIVOTS, BLOCK], tl.float32)
+    least = tl.full([BLOCK], INF, tl.float32)
+    greatest = tl.full([BLOCK], -INF, tl.float32)
     for start in range(0, VOCAB, BLOCK):
         logits = _load_block(row, start, VOCAB, BLOCK)
-        is_above = logits > pivot
-        weight += tl.where(is_above, tl.exp(tl.where(is_above, logits - peak, 0.0) * sharpness), 0)
-        above = tl.minimum(above, tl.where(is_above, logits, INF))
-        below = tl.maximum(below, tl.where(is_above, -INF, logits))
-    return tl.sum(weight), tl.min(above), tl.max(below)
+        weight = 1.0 if sharpness is None else tl.exp((logits - peak) * sharpness)[None, :]
+        weight_above = tl.where(logits[None, :] > pivots, weight_above + weight, weight_above)
+        least = tl.where(logits > low, tl.minimum(least, logits), least)
+        greatest = tl.where(logits <= high, tl.maximum(greatest, logits), greatest)
+
+    is_below_cutoff = tl.sum(weight_above, axis=1, keep_dims=True) >= target
+    high = tl.minimum(tl.max(greatest), tl.min(tl.where(is_below_cutoff, INF, pivots)))
+    low = tl.maximum(tl.min(least), tl.max(tl.where(is_below_cutoff, pivots, -INF)))
+    return tl.minimum(low, high), high
 
 
 @triton.jit
-def _bisect(
+def _search(
     row: tl.tensor,
     low: tl.tensor,
     peak: tl.tensor,
@@ -57,14 +69,13 @@ def _bisect(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The greatest logit, from `low` up, at and above which the weight reaches `target`."""
+    """Returns the greatest logit, from `low` up, at and above which the weight reaches `target`.
+
+    A logit weighs exp((logit - peak) * sharpness), or 1 if `sharpness` is None.
+    """
     high = peak
-    while low < high:  # both ends are always logits of the row, so this ends exactly
-        pivot = 0.5 * low + 0.5 * high
-        pivot = tl.where(pivot < high, pivot, low)
-        weight, above, below = _split_at(row, pivot, peak, sharpness, VOCAB, BLOCK)
-        low = tl.where(weight >= target, above, low)
-        high = tl.where(weight >= target, high, below)
+    while low < high:
+        low, high = _narrow(row, low, high, peak, sharpness, target, VOCAB, BLOCK)
     return low
 
 
@@ -96,14 +107,14 @@ def _find_cutoffs(
     cutoff, peak = tl.min(least), tl.max(greatest)
 
     if top_k > 0:
-        cutoff = _bisect(row, cutoff, peak, 0.0, top_k, VOCAB, BLOCK)
+        cutoff = _search(row, cutoff, peak, None, top_k, VOCAB, BLOCK)
     if top_p < 1:
         sharpness = 1 / temperature
         mass = tl.zeros([BLOCK], tl.float32)
         for start in range(0, VOCAB, BLOCK):
             block = _load_block(row, start, VOCAB, BLOCK)
             mass += tl.where(block >= cutoff, tl.exp((block - peak) * sharpness), 0.0)
-        cutoff = _bisect(row, cutoff, peak, sharpness, top_p * tl.sum(mass), VOCAB, BLOCK)
+        cutoff = _search(row, cutoff, peak, sharpness, top_p * tl.sum(mass), VOCAB, BLOCK)
     if min_p > 0:
         cutoff = tl.maximum(cutoff, peak + temperature * tl.log(min_p))
     tl.store(cutoffs + index, cutoff)
