@@ -12,7 +12,7 @@ from tests.kernels.conftest import Target
 from tests.kernels.test_compile import SHARED_MEMORY_KIB
 from tests.kernels.test_gemm import random_experts
 
-EVERY_TILE = [1, 48, 200]
+EVERY_TILE = [1, 48, 200, 512]
 
 
 @pytest.mark.parametrize(
@@ -34,6 +34,7 @@ def test_the_gemm_compiles_fits_and_is_warmed_up(tiny, capability, dtype, rows, 
     result = json.loads(output)
     names, shared, spills = zip(*result["variants"], strict=True)
     assert {"_gemm", "_sum_parts", "_choose_experts", "_list_pairs"} <= set(names)
+    assert ("_expand_weights" in names) == (max(rows) >= 512)
     assert max(shared) <= SHARED_MEMORY_KIB[capability] * 1024
     assert not any(spills)
     assert result["warm"] > 0

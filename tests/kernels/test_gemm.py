@@ -14,7 +14,9 @@ from hypothesis import strategies as st
 from kvrelay.engine.graphs import cuda_capture
 from kvrelay_kernels import triton_ops, twins
 from kvrelay_kernels.matrix import CODE_BITS, Matrix, expand_scales, pack_codes, pack_scales
+from kvrelay_kernels.triton_ops import expand_weights, gemm
 from kvrelay_kernels.triton_ops.codes import _as_halves
+from kvrelay_kernels.triton_ops.experts import route
 from kvrelay_kernels.twins.gemm import dequantize
 from tests.kernels.conftest import Target
 
@@ -78,6 +80,24 @@ def test_quantized_matmul(target, format, group_size, has_zeros, rows, outputs, 
         target.assert_close(ops.quantized_matmul(x, matrix), expected)
 
 
+@pytest.mark.parametrize(
+    ("format", "group_size", "has_zeros", "outputs", "inputs"),
+    [("int4", 48, True, 10, 100), ("fp8", 128, False, 7, 160), ("mxfp4", 32, False, 130, 96)],
+)
+def test_many_rows_multiply_the_exact_weights_in_a_bounded_scratch(
+    target, format, group_size, has_zeros, outputs, inputs, monkeypatch
+):
+    matrix, weights = random_matrix(format, (1, outputs, inputs), target, group_size, has_zeros)
+    most_bytes, slabs, mm = 128 * inputs * target.dtype.itemsize, [], torch.mm
+    monkeypatch.setattr(expand_weights, "MAX_SCRATCH_BYTES", most_bytes)
+    monkeypatch.setattr(torch, "mm", lambda x, w, out: (slabs.append(w.clone()), mm(x, w, out=out)))
+    x, bias = target.randn(gemm.MIN_ROWS_TO_EXPAND, inputs), target.randn(outputs)
+    expected = F.linear(x.float(), weights[0].float(), bias.float()).to(target.dtype)
+    target.assert_close(triton_ops.linear(x, pack_scales(matrix), bias), expected)
+    assert torch.equal(torch.cat(slabs, dim=1).T, weights[0])
+    assert max(slab.nbytes for slab in slabs) <= most_bytes
+
+
 @triton.jit
 def _bfloat16_bits(words, out, FIELD: tl.constexpr, FORMAT: tl.constexpr):
     both = tl.load(words + tl.arange(0, 128)).to(tl.uint32, bitcast=True)
@@ -127,6 +147,20 @@ def test_rows_of_padding_change_no_other_row(target):
     for row, junk in enumerate(["nan", "inf", "-inf"], 5):
         x[row], logits[row] = float(junk), float(junk)
     assert torch.equal(triton_ops.mix_experts(x, logits, *matrices, 2, True)[:5], clean[:5])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_rows_with_no_slot_go_to_no_expert(target):
+    matrices, _ = random_experts("plain", target, 5)
+    x, logits = target.randn(5, 64), target.randn(5, 5)
+    slots = torch.tensor([7, -1, 0, -1, -1], dtype=torch.int32, device=target.device)
+    real = slots >= 0
+    chosen = logits[real].topk(2).indices.flatten()
+    assert route(logits, 2, True, slots).counts.tolist() == chosen.bincount(minlength=5).tolist()
+    target.assert_close(
+        triton_ops.mix_experts(x, logits, *matrices, 2, True, slots)[real],
+        twins.mix_experts(x[real], logits[real], *matrices, 2, True),
+    )
 
 
 def packed_and_unpacked(target):

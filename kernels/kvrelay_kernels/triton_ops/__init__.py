@@ -2,16 +2,20 @@
 
 from kvrelay_kernels.triton_ops.attention import paged_attention
 from kvrelay_kernels.triton_ops.experts import mix_experts
-from kvrelay_kernels.triton_ops.gemm import quantized_matmul
+from kvrelay_kernels.triton_ops.gemm import linear, quantized_matmul
 from kvrelay_kernels.triton_ops.layers import add_rms_norm, rope_and_store, silu_and_multiply
 from kvrelay_kernels.triton_ops.masks import apply_masks
 from kvrelay_kernels.triton_ops.pages import gather_pages, scatter_pages
 from kvrelay_kernels.triton_ops.sampling import sample
+from kvrelay_kernels.twins import embed, lay_out
 
 __all__ = [
     "add_rms_norm",
     "apply_masks",
+    "embed",
     "gather_pages",
+    "lay_out",
+    "linear",
     "mix_experts",
     "paged_attention",
     "quantized_matmul",

@@ -8,12 +8,15 @@ No sum uses an atomic, so equal inputs give equal bits.
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import current_target
 
-from kvrelay_kernels.matrix import BLOCK_WORDS, STEP_INPUTS, Matrix
+from kvrelay_kernels.matrix import BLOCK_WORDS, STEP_INPUTS, Format, Matrix
 from kvrelay_kernels.triton_ops.codes import dequantize, float_scale, load_group
+from kvrelay_kernels.triton_ops.expand_weights import expanded_matmul
 
 WORDS, STEP = tl.constexpr(BLOCK_WORDS), tl.constexpr(STEP_INPUTS)
 
@@ -30,6 +33,21 @@ TILES = Tile(16, 5, 528), Tile(64, 4, 264), Tile(128, 3, 264)
 # With fewer than 32 outputs to a warp, the compiler sends the weights through shared memory.
 TILE_OUTPUTS, WARPS = 128, 4
 MIN_STEPS_IN_SPLIT = 4
+# Float32 has no tensor cores to feed, and a deeper pipeline would not fit 99 KiB of shared memory.
+FLOAT32_TILES = (Tile(16, 3, 528),)
+# From here on, expanding the weights once is predicted to cost less than doing so for each tile.
+MIN_ROWS_TO_EXPAND = 512
+
+
+def tiles_for(dtype: torch.dtype, format: Format) -> tuple[Tile, ...]:
+    """The tiles that fit this GPU, from the fewest rows to the most."""
+    if dtype == torch.float32:
+        return FLOAT32_TILES
+    target = current_target()  # None in the interpreter
+    # On sm_100 a step's four products each hold their sums in tensor memory. With 128 rows,
+    # Triton 3.6 asks for 528 of its 512 columns.
+    has_tensor_memory = target is not None and target.arch // 10 in (10, 11)
+    return TILES[:-1] if has_tensor_memory and format != "plain" else TILES
 
 
 class Routes(NamedTuple):
@@ -169,8 +187,7 @@ def gemm(x: Tensor, matrix: Matrix, routes: Routes | None = None, *, mix: bool =
     matrix.check(x)
     experts, outputs, inputs = matrix.shape
     tokens, rows = (routes.pairs.shape[1], routes.shares.numel()) if routes else (len(x), len(x))
-    # Float32 has no tensor cores to feed.
-    tiles = TILES[:1] if x.dtype == torch.float32 else TILES
+    tiles = tiles_for(x.dtype, matrix.format)
     tile = next((each for each in tiles if rows <= each.rows * experts), tiles[-1])
     # Each expert that is chosen may end on a tile that it does not fill.
     num_tiles = min(rows, (rows + experts * (tile.rows - 1)) // tile.rows)
@@ -215,4 +232,13 @@ def gemm(x: Tensor, matrix: Matrix, routes: Routes | None = None, *, mix: bool =
 
 
 def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
+    if len(x) >= MIN_ROWS_TO_EXPAND and matrix.format != "plain":
+        return expanded_matmul(x, matrix)
     return gemm(x, matrix)
+
+
+def linear(x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+    if matrix.format == "plain":
+        return F.linear(x, matrix.values[0], bias)
+    product = quantized_matmul(x, matrix)
+    return product if bias is None else product.add_(bias)
