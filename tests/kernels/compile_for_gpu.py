@@ -40,11 +40,12 @@ def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", file.name]
         usage = subprocess.check_output(command, text=True)
     ptx = kernel.asm["ptx"]
     return {
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "slow_conversions": usage.count(" F2F."),
         "has_wgmma": "wgmma.mma_async" in ptx,
         "copies_in_flight": max(map(int, re.findall(r"cp.async.wait_group\s+(\d+)", ptx) or [0])),
     }
@@ -86,7 +87,7 @@ def main(capability, dtype, head_dim, page_size=16, kv_dtype=None):
     kernels = load_kernels("triton")
     model = Decoder(config, RandomWeights(torch.device("cpu"), getattr(torch, dtype)), kernels)
     runner = ModelRunner(
-        model, Fingerprint("", dtype, int(page_size)), Capacity(256, 64, 512, 0), kv_only=False
+        model, Fingerprint("", dtype, int(page_size)), Capacity(256, 256, 512, 0), kv_only=False
     )
     runner.pool = runner.pool.to(getattr(torch, kv_dtype or dtype))
 
@@ -110,6 +111,9 @@ def main(capability, dtype, head_dim, page_size=16, kv_dtype=None):
         runner.run([Span([0] * n, rng.randrange(3000), [0] * 256) for n in lengths])
         runner.write_pages(range(count), runner.read_pages(range(count)))
         sample(count, rng.choice([None, torch.ones(count, 3)]))
+    runner.run(
+        [Span([0] * 8, 0, [0] * 64)] + [Span([0], 4000, [0] * (4096 // int(page_size)))] * 255
+    )
     late = [name for key, (name, _) in compiled.items() if key not in warm]
     tiles = [describe(kernel) for _, kernel in sorted(attention.items())]
     print(json.dumps({"variants": list(compiled.values()), "late": late, "attention": tiles}))

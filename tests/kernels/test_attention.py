@@ -89,6 +89,7 @@ def test_twin_copies_a_shared_prefix_once_and_batches_the_other_decodes():
         ({"group": 4, "head_dim": 128, "page_size": 64}, 40),
         ({"group": 7, "kv_heads": 1, "page_size": 5}, 1),
         ({"group": 20, "kv_heads": 1, "head_dim": 24}, 100),
+        ({"group": 1, "kv_heads": 1, "head_dim": 256}, 50),
     ],
 )
 def test_kernel_matches_twin(target, shape, window):

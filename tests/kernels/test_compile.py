@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-SHARED_MEMORY_KIB = {80: 163, 89: 99, 90: 227}
+SHARED_MEMORY_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 KERNELS = {
     "_apply_masks",
     "_add_rms_norm",
@@ -41,12 +41,16 @@ def test_every_kernel_compiles_fits_and_is_warmed_up(
         cwd=pytestconfig.rootpath,
     )
     result = json.loads(output)
-    assert {name for name, _ in result["variants"]} == KERNELS
+    expands_kv = kv_dtype == "float8_e4m3fn" and capability < 90
+    assert {name for name, _ in result["variants"]} == KERNELS | (
+        {"_expand_pages"} if expands_kv else set()
+    )
     assert max(shared for _, shared in result["variants"]) <= SHARED_MEMORY_KIB[capability] * 1024
     assert result["late"] == []
     if capability == 90 and dtype != "float32":
         short, long = result["attention"]
         assert long["has_wgmma"]
         assert short["spilled_bytes"] == long["spilled_bytes"] == 0
+        assert short["slow_conversions"] == long["slow_conversions"] == 0
         # The next keys and the next values are on their way while these are multiplied.
         assert min(short["copies_in_flight"], long["copies_in_flight"]) >= 2

@@ -1,7 +1,11 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from kvrelay_kernels import triton_ops, twins
+from kvrelay_kernels.batch import BatchLayout
+from kvrelay_kernels.triton_ops import expand_kv
 from tests.support.kernels import random_step
 
 E4M3 = torch.float8_e4m3fn
@@ -60,3 +64,20 @@ def test_pages_move_byte_for_byte(device, ops):
     ops.scatter_pages(pool, pages + 1, data)
     before[:, :, pages + 1] = before[:, :, pages]
     assert torch.equal(as_bytes(pool), before)
+
+
+def test_only_the_pages_of_long_tiles_are_expanded_and_no_bit_changes(target, monkeypatch):
+    monkeypatch.setattr(expand_kv, "current_target", lambda: None)
+    layout = BatchLayout(24, 2, 2)
+    batch, spans, pages = random_step([(20, 1), (30, 20)], 16, 3, target.device, layout)
+    # A graph's input ends with whatever earlier steps left there, which need not be page ids.
+    batch = replace(batch, pages=torch.cat([batch.pages, batch.pages.new_full([2], 2**30)]))
+    kv, queries = target.randn(2, pages, 16, 2, 24).to(E4M3), target.randn(24, 6, 24)
+
+    expanded, table = expand_kv.for_long_tiles(kv, batch, target.dtype)
+    assert expanded.dtype == target.dtype
+    assert torch.equal(expanded[:, table[2:6]], kv.to(target.dtype)[:, spans[1].pages])
+    with_scratch = triton_ops.paged_attention(queries, kv, batch, None)[:21]
+    monkeypatch.setattr(expand_kv, "MAX_SCRATCH_BYTES", expanded.nbytes - 1)
+    assert expand_kv.for_long_tiles(kv, batch, target.dtype)[0] is kv
+    assert torch.equal(triton_ops.paged_attention(queries, kv, batch, None)[:21], with_scratch)

@@ -15,6 +15,7 @@ from torch import Tensor
 from kvrelay_kernels import tiles as layout
 from kvrelay_kernels.batch import RaggedBatch
 from kvrelay_kernels.tiles import LONG_TILE_ROWS, SHORT_TILE_ROWS
+from kvrelay_kernels.triton_ops.expand_kv import for_long_tiles
 from kvrelay_kernels.triton_ops.kv_format import decode, for_kernels
 from kvrelay_kernels.triton_ops.tile_table import Tunings, tunings_for
 
@@ -36,6 +37,7 @@ def _tile_rows(
     query_len: tl.tensor,
     first_row: tl.tensor,
     members: tl.tensor,
+    kv_head: tl.tensor,
     ROWS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -43,7 +45,7 @@ def _tile_rows(
     rows = first_row + tl.arange(0, ROWS)
     at = query_start + tl.minimum(rows // GROUP, query_len - 1)
     token = tl.load(members + ~at, mask=at < 0, other=at).to(tl.int64)
-    return token, tl.program_id(0) * GROUP + rows % GROUP, rows // GROUP < query_len
+    return token, kv_head * GROUP + rows % GROUP, rows // GROUP < query_len
 
 
 @triton.jit
@@ -137,23 +139,25 @@ def _attend(
     PAGE_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
     ROWS: tl.constexpr,
+    PARTS: tl.constexpr,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
-    kv_head = tl.program_id(0)
-    tile, key_range = (
-        tiles + tl.program_id(1) * TILE_FIELDS,
-        ranges + tl.program_id(1) * RANGE_FIELDS,
-    )
+    # The grid has one axis, because CUDA's other two end at 65,535 and a step may have more tiles.
+    kv_head, part = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS % PARTS
+    tile_index = tl.program_id(0) // (KV_HEADS * PARTS)
+    tile, key_range = tiles + tile_index * TILE_FIELDS, ranges + tile_index * RANGE_FIELDS
     query_start, query_len, kv_len = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
-    page_table, first_row = pages + tl.load(tile + 3), tl.load(tile + 4)
+    page_table, first_row = pages + tl.load(tile + 3), tl.load(tile + 4) + part * ROWS
     begin, end, partial = tl.load(key_range), tl.load(key_range + 1), tl.load(key_range + 2)
     if query_len == 0:
         return
 
-    token, head, is_real = _tile_rows(query_start, query_len, first_row, members, ROWS, GROUP)
+    token, head, is_real = _tile_rows(
+        query_start, query_len, first_row, members, kv_head, ROWS, GROUP
+    )
     position = kv_len - query_len + (first_row + tl.arange(0, ROWS)) // GROUP
     if WINDOW is not None:
         position = tl.load(positions + token)  # a shared tile's tokens each have their own window
@@ -196,8 +200,10 @@ def _attend(
     total = tl.where(total > 0, total, 1.0)
     weighted *= (1 / total)[:, None]
     # Read again, so that the compiler does not hold the rows in registers all through the loops.
-    first_row = tl.load(tile + 4, volatile=True)
-    token, head, is_real = _tile_rows(query_start, query_len, first_row, members, ROWS, GROUP)
+    first_row = tl.load(tile + 4, volatile=True) + part * ROWS
+    token, head, is_real = _tile_rows(
+        query_start, query_len, first_row, members, kv_head, ROWS, GROUP
+    )
     row_mask = is_real[:, None] & (dims < HEAD_DIM)
     if partial == WHOLE:
         index = token * (KV_HEADS * GROUP) + head
@@ -256,7 +262,6 @@ def paged_attention(
     """`tunings` stands in for this GPU's row of the tile table."""
     num_tokens, heads, head_dim = queries.shape
     _, _, page_size, kv_heads, _ = kv.shape
-    keys, values = for_kernels(kv)
     tunings = tunings or tunings_for(queries.element_size(), head_dim)
     sizes = {"HEAD_DIM": head_dim, "DIMS": max(16, triton.next_power_of_2(head_dim))}
     out = torch.empty_like(queries)
@@ -268,11 +273,12 @@ def paged_attention(
     ):
         if len(tiles) == 0:
             continue
-        _attend[kv_heads, len(tiles)](
+        is_long = rows == LONG_TILE_ROWS
+        source, pages = for_long_tiles(kv, batch, queries.dtype) if is_long else (kv, batch.pages)
+        _attend[(len(tiles) * tuning.parts * kv_heads,)](
             queries,
-            keys,
-            values,
-            batch.pages,
+            *for_kernels(source),
+            pages,
             tiles,
             ranges,
             batch.members,
@@ -282,7 +288,8 @@ def paged_attention(
             WINDOW=window,
             PAGE_SIZE=page_size,
             KEYS=tuning.keys,
-            ROWS=rows,
+            ROWS=rows // tuning.parts,
+            PARTS=tuning.parts,
             GROUP=heads // kv_heads,
             KV_HEADS=kv_heads,
             num_warps=tuning.warps,

@@ -34,10 +34,13 @@ def encode(x: tl.tensor, stored: tl.constexpr) -> tl.tensor:
 def decode(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     if x.dtype == tl.uint8:
         if cuda_capability_geq(8, 9):
-            x = x.to(tl.float8e4nv, bitcast=True)
+            x = x.to(tl.float8e4nv, bitcast=True).to(tl.float16)
         else:
             # The same fields in a float16, whose exponent's bias is 8 more.
             bits = x.to(tl.uint16)
             bits = ((bits & 0x80) << 8) | ((bits & 0x7F) << 7)
             x = bits.to(tl.float16, bitcast=True) * 256
+        if dtype == tl.bfloat16:
+            # Float32 converts to bfloat16 in pairs. Float16 does so singly, on a slower unit.
+            x = x.to(tl.float32)
     return x.to(dtype)

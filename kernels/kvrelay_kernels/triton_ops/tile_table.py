@@ -10,6 +10,7 @@ class Tuning(NamedTuple):
     keys: int  # taken at a time: a power of two from 16 to 128
     warps: int
     stages: int  # the depth of the pipeline of loads
+    parts: int = 1  # This many programs divide a tile's rows, if one has no room for them all.
 
 
 class Tunings(NamedTuple):
@@ -17,7 +18,7 @@ class Tunings(NamedTuple):
     long: Tuning
 
 
-# Any other GPU. But for the last, these rows fit the smallest shared memory, of 99 KiB.
+# These rows are for any other GPU from sm_80 on, so they fit the least shared memory, 99 KiB.
 OTHER = 0
 
 # By compute capability, bytes in an element of the queries, and the largest head size.
@@ -32,7 +33,7 @@ TABLE = {
     (OTHER, 2, 256): Tunings(Tuning(32, 4, 2), Tuning(16, 8, 2)),
     (OTHER, 4, 64): Tunings(Tuning(32, 4, 3), Tuning(32, 8, 2)),
     (OTHER, 4, 128): Tunings(Tuning(32, 4, 2), Tuning(16, 8, 2)),
-    (OTHER, 4, 256): Tunings(Tuning(16, 4, 2), Tuning(16, 8, 1)),
+    (OTHER, 4, 256): Tunings(Tuning(16, 4, 2), Tuning(16, 4, 1, parts=4)),
 }
 
 
