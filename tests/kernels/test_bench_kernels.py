@@ -8,6 +8,7 @@ import torch
 from kvrelay.errors import StartupError
 from kvrelay_cli.bench import kernels, kernels_report, kernels_sweep, kernels_timing
 from kvrelay_cli.bench.kernels_cases import FAMILIES, Step, attention
+from kvrelay_kernels import load_kernels
 from kvrelay_kernels.triton_ops.tile_table import Tuning, Tunings
 
 TINY = "--heads", "2", "--kv-heads", "1", "--head-dim", "16"
@@ -37,13 +38,56 @@ def test_every_kernel_is_timed_beside_its_peer_and_saved(device, tmp_path, capsy
         "silu_and_multiply",
         "gather_pages",
         "sample",
+        "linear",
         "quantized_matmul",
         "mix_experts",
     }
+    assert saved["failures"] == []
     for row in saved["rows"]:
         assert min(row["microseconds"], row["peer_microseconds"], row["share_of_limit"]) > 0
-        assert (row["error"] or 0) < 2e-2
+        assert 0 <= row["error"] < (1e-4 if device == "cpu" else 2e-2)
         assert f"{row['kernel']:32}{row['shape']}" in printed
+    # The reference against itself would have no error at all.
+    assert any(row["error"] > 0 for row in saved["rows"])
+    peers = {row["peer"] for row in saved["rows"] if row["kernel"] == "paged_attention"}
+    assert peers <= {"dense SDPA, flash", *["dense SDPA, cudnn"] * (device == "cuda")}
+
+
+def raise_error(result):
+    raise RuntimeError("an illegal address")
+
+
+@pytest.mark.parametrize(
+    ("family", "op", "spoil", "error", "cause"),
+    [
+        ("attention", "paged_attention", lambda out: out * 1.1, pytest.approx(0.1, 0.1), "allowed"),
+        ("attention", "paged_attention", lambda out: out * torch.nan, "nan", "is nan"),
+        ("attention", "paged_attention", raise_error, None, "RuntimeError: an illegal address"),
+        ("sampling", "sample", lambda tokens: tokens + 1, 1.0, "allowed"),
+    ],
+)
+def test_a_wrong_kernel_fails_the_run_and_the_other_rows_are_kept(
+    device, family, op, spoil, error, cause, tmp_path, monkeypatch
+):
+    ops, path = load_kernels("triton" if device == "cuda" else "cpu"), tmp_path / "out.json"
+    right, first_inputs, saved_meanwhile = getattr(ops, op), [], []
+
+    def wrong_in_the_first_case(x, *others):
+        first_inputs[:] = first_inputs or [x]
+        if x is first_inputs[0]:
+            return spoil(right(x, *others))
+        saved_meanwhile.append(path.read_text())
+        return right(x, *others)
+
+    monkeypatch.setattr(ops, op, wrong_in_the_first_case)
+    steps = ["--step", "1x1x20", "--step", "2x1x20"] if family == "attention" else []
+    with pytest.raises(SystemExit, match=f"1 failed:\nFAILED {op}.*{cause}"):
+        bench(*TINY, "--only", family, *steps, "--json", path)
+    saved = json.loads(path.read_text())
+    assert len(saved["failures"]) == 1
+    assert json.loads(saved_meanwhile[0])["failures"] == saved["failures"]
+    assert saved["rows"][-1]["error"] < 2e-2
+    assert [row["error"] for row in saved["rows"][:-1]][:1] == ([] if error is None else [error])
 
 
 def test_a_shared_prefix_counts_once_towards_the_limit():

@@ -6,6 +6,7 @@ Torch takes seconds to import, so this module leaves that until the command runs
 import argparse
 import re
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -52,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=("float32", "float16", "bfloat16"), help="default: bfloat16 on a GPU")
     add("--kv-cache-dtype", choices=("auto", "fp8"), default="auto", help="as for `serve`")
     add("--sweep", action="store_true", help="try attention's tile sizes, and print the best")
-    add("--json", type=Path, metavar="FILE", help="save every figure here")
+    add("--json", type=Path, metavar="FILE", help="save every figure here, as it is measured")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -64,7 +65,11 @@ def run(args: argparse.Namespace) -> None:
 
     from kvrelay_cli.bench.kernels_report import measure
 
-    _save(args.json, msgspec.json.format(msgspec.json.encode(measure(args))) + b"\n", "wb")
+    def save(figures: dict[str, Any]) -> None:
+        _save(args.json, msgspec.json.format(msgspec.json.encode(figures)) + b"\n", "wb")
+
+    if failures := measure(args, save).get("failures"):
+        raise SystemExit("\n".join([f"{len(failures)} failed:", *map(str, failures)]))
 
 
 def _save(path: Path | None, data: bytes, mode: str) -> None:

@@ -1,12 +1,16 @@
 """The work that `kvrelay bench kernels` times: each kernel's inputs, its peer, and its least cost.
 
-Inputs are random, since zeros run faster than real data. They are made a case at a time.
+Inputs are random, since zeros run faster than real data. They are made a case at a time, by
+iterators that go on after one case raises, which a generator would not.
 """
 
 import random
+import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
+from itertools import product, starmap
 from typing import NamedTuple
 
 import torch
@@ -87,27 +91,37 @@ def attention_inputs(setup: Setup, step: Step) -> tuple[Tensor, Tensor, RaggedBa
     )
 
 
+def _first_that_runs(attend: Callable[[SDPBackend], Tensor]) -> SDPBackend:
+    """Tries torch's back ends one at a time, since torch does not say which one it picks."""
+    for backend in CUDNN_FIRST[:-1]:
+        with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):
+            attend(backend)
+            return backend
+    return CUDNN_FIRST[-1]
+
+
 def attention(setup: Setup) -> Iterator[Case]:
     def case(step: Step) -> Case:
         queries, kv, batch = attention_inputs(setup, step)
         dense = queries.unflatten(0, (step.sequences, -1)).transpose(1, 2)
         keys, values = setup.randn(2, step.sequences, setup.kv_heads, step.keys, setup.head_dim)
 
-        def peer() -> Tensor:
+        def peer(backend: SDPBackend) -> Tensor:
             # Its causal mask suits only a whole prompt, so queries after cached keys go unmasked.
-            with sdpa_kernel(CUDNN_FIRST, set_priority=True):
+            with sdpa_kernel(backend):
                 return F.scaled_dot_product_attention(
                     dense, keys, values, is_causal=step.queries == step.keys, enable_gqa=True
                 )
 
+        backend = _first_that_runs(peer)
         seen = step.sequences * step.queries * (2 * step.keys - step.queries + 1) // 2
         read = step.sequences * (step.keys - step.prefix) + step.groups * step.prefix
         return Case(
             "paged_attention",
             str(step),
             lambda ops: ops.paged_attention(queries, kv, batch, None),
-            "dense SDPA",
-            peer,
+            f"dense SDPA, {backend.name.lower().removesuffix('_attention')}",
+            partial(peer, backend),
             4 * seen * setup.heads * setup.head_dim,
             2 * queries.nbytes + read * kv[:, 0, 0].nbytes,
         )
@@ -157,7 +171,7 @@ def layers(setup: Setup) -> Iterator[Case]:
             3 * gate.nbytes,
         )
 
-    return (case(rows) for case in (norm, rope, silu) for rows in setup.rows)
+    return starmap(lambda case, rows: case(rows), product((norm, rope, silu), setup.rows))
 
 
 def pages(setup: Setup) -> Iterator[Case]:
@@ -177,14 +191,23 @@ def pages(setup: Setup) -> Iterator[Case]:
 
 
 def sampling(setup: Setup) -> Iterator[Case]:
-    def case(rows: int, name: str, temperature: float, top_p: float) -> Case:
+    kinds = {
+        "greedy": (0.0, 0, 1),
+        "plain": (1.0, 0, 1),
+        "top-k": (1.0, 50, 1),
+        "top-p": (1.0, 0, 0.9),
+    }
+
+    def case(rows: int, name: str) -> Case:
+        temperature, top_k, top_p = kinds[name]
         logits = 3 * setup.randn(rows, setup.vocab_size).float()
-        filters = logits.new_tensor([(0, top_p, 0)] * rows) if top_p < 1 else None
+        filters = logits.new_tensor([(top_k, top_p, 0)] * rows) if top_k or top_p < 1 else None
         keys = torch.arange(rows, device=setup.device)
         batch = SamplingBatch(logits.new_full((rows,), temperature), keys, filters)
 
         def draw() -> Tensor:
-            shares = (logits.sort(descending=True).values if top_p < 1 else logits).softmax(1)
+            kept = logits.topk(top_k).values if top_k else logits
+            shares = (kept.sort(descending=True).values if top_p < 1 else kept).softmax(1)
             if top_p < 1:
                 shares = shares * (shares.cumsum(1) - shares < top_p)
             return (shares / torch.empty_like(shares).exponential_()).argmax(1)
@@ -193,14 +216,21 @@ def sampling(setup: Setup) -> Iterator[Case]:
             f"sample, {name}",
             f"{rows}x{setup.vocab_size}",
             lambda ops: ops.sample(logits, batch),
-            "sort, draw" if top_p < 1 else "softmax, draw" if temperature else "argmax",
+            {"greedy": "argmax", "top-k": "topk, draw", "top-p": "sort, draw"}.get(
+                name, "softmax, draw"
+            ),
             draw if temperature else partial(logits.argmax, 1),
             0,
             logits.nbytes,
         )
 
-    kinds = ("greedy", 0.0, 1.0), ("plain", 1.0, 1.0), ("top-p", 1.0, 0.9)
-    return (case(rows, *kind) for rows in setup.rows[:-1] for kind in kinds)
+    return starmap(case, product(setup.rows[:-1], kinds))
+
+
+def _laid_out(matrix: Matrix, dtype: torch.dtype) -> Callable[[Kernels], Matrix]:
+    """Each back end lays the matrix out on its first call, so that no timed call does."""
+    once = cache(lambda lay_out: lay_out(matrix, dtype))
+    return lambda ops: once(ops.lay_out)
 
 
 def _formats(weights: Tensor) -> dict[str, Matrix]:
@@ -216,20 +246,22 @@ def _formats(weights: Tensor) -> dict[str, Matrix]:
 def matmul(setup: Setup) -> Iterator[Case]:
     width = setup.heads * setup.head_dim
     weights = setup.randn(1, 4 * width, width) / width**0.5
+    matrices = {"plain": Matrix.plain(weights)} | _formats(weights)
 
-    def case(name: str, matrix: Matrix, rows: int) -> Case:
-        x = setup.randn(rows, width)
+    def case(name: str, rows: int) -> Case:
+        x, matrix = setup.randn(rows, width), matrices[name]
+        held = _laid_out(matrix, setup.dtype)
         return Case(
-            f"quantized_matmul, {name}",
+            "linear, plain" if name == "plain" else f"quantized_matmul, {name}",
             f"{rows}x{width}x{4 * width}",
-            lambda ops: ops.quantized_matmul(x, matrix),
+            lambda ops: ops.linear(x, held(ops)),
             "unquantized linear",
             lambda: F.linear(x, weights[0]),
             2 * rows * weights.numel(),
             matrix.nbytes + 5 * x.nbytes,
         )
 
-    return (case(*format, rows) for format in _formats(weights).items() for rows in setup.rows)
+    return starmap(case, product(matrices, setup.rows))
 
 
 def experts(setup: Setup) -> Iterator[Case]:
@@ -239,6 +271,9 @@ def experts(setup: Setup) -> Iterator[Case]:
 
     def case(name: str, rows: int) -> Case:
         x, logits = setup.randn(rows, width), setup.randn(rows, EXPERTS)
+        # Back ends may break a tie differently, and 16-bit logits often tie. Their ranks never do.
+        logits = logits.argsort(dim=1).to(setup.dtype) / 4
+        gate_up, down = (_laid_out(each[name], setup.dtype) for each in (gate_ups, downs))
         used = len(logits.topk(TOP_K).indices.unique())
         routed = setup.randn(used, -(-rows * TOP_K // used), width)
 
@@ -250,14 +285,14 @@ def experts(setup: Setup) -> Iterator[Case]:
         return Case(
             f"mix_experts, {name}",
             f"{rows}x{width}, {TOP_K} of {EXPERTS}",
-            lambda ops: ops.mix_experts(x, logits, gate_ups[name], downs[name], TOP_K, True),
+            lambda ops: ops.mix_experts(x, logits, gate_up(ops), down(ops), TOP_K, True),
             "unquantized bmm",
             peer,
             6 * rows * TOP_K * width**2,
             (gate_ups[name].nbytes + downs[name].nbytes) * used // EXPERTS + 2 * x.nbytes,
         )
 
-    return (case(name, rows) for name in gate_ups for rows in setup.rows)
+    return starmap(case, product(gate_ups, setup.rows))
 
 
 FAMILIES: dict[str, Callable[[Setup], Iterator[Case]]] = {

@@ -1,18 +1,21 @@
-"""Runs `kvrelay bench kernels`, and prints each row as it is measured."""
+"""Runs `kvrelay bench kernels`. Each row is judged, printed and saved as it is measured."""
 
 import argparse
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from msgspec import Struct
+from torch import Tensor
 
-from kvrelay.errors import StartupError
+from kvrelay.errors import StartupError, cause_of
 from kvrelay.options import GPU_PAGE_SIZE
 from kvrelay_cli.bench.kernels_cases import FAMILIES, Case, Setup, Step
 from kvrelay_cli.bench.kernels_timing import Ceilings, microseconds
-from kvrelay_kernels import load_kernels
+from kvrelay_kernels import Kernels, load_kernels
 
 # An 8B Llama on a GPU, and SmolLM2-135M on CPU.
 GPU_SETUP = Setup(
@@ -51,6 +54,18 @@ CPU_SETUP = Setup(
     vocab_size=49_152,
 )
 COLUMNS = "{:32}{:22}{:>10}{:>10}{:>9}{:>10}{:>9}  {}"
+# A right kernel differs from the reference by a few roundings, which is well under these errors.
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+
+Save = Callable[[dict[str, Any]], None]
+
+
+class Failure(Struct, frozen=True):
+    case: str
+    cause: str
+
+    def __str__(self) -> str:
+        return f"FAILED {self.case}: {self.cause}"
 
 
 class Row(Struct, frozen=True):
@@ -58,7 +73,7 @@ class Row(Struct, frozen=True):
     shape: str
     microseconds: float
     share_of_limit: float
-    error: float | None  # the distance from the twin's result, over that result's norm
+    error: float | str | None  # JSON has no NaN or infinity, so those are "nan" and "inf".
     peer: str
     peer_microseconds: float
 
@@ -68,14 +83,15 @@ class Row(Struct, frozen=True):
             self.shape,
             f"{self.microseconds:,.1f}",
             f"{self.share_of_limit:.0%}",
-            "" if self.error is None else f"{self.error:.0e}",
+            f"{self.error:.0e}" if isinstance(self.error, float) else self.error or "",
             f"{self.peer_microseconds:,.1f}",
             f"{self.microseconds / self.peer_microseconds:.2f}",
             self.peer,
         )
 
 
-def measure(args: argparse.Namespace) -> dict[str, Any]:
+def measure(args: argparse.Namespace, save: Save = lambda _: None) -> dict[str, Any]:
+    """Returns every figure, and calls `save` with the figures so far each time one is added."""
     setup = _choose_setup(args)
     on_gpu = setup.device.type == "cuda"
     if args.sweep and not on_gpu:
@@ -87,17 +103,19 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         "kv_dtype": str(setup.kv_dtype).removeprefix("torch."),
     } | {name: getattr(setup, name) for name in ("heads", "kv_heads", "head_dim")}
     if not args.sweep:
-        about["page_size"] = setup.page_size
+        about |= {"page_size": setup.page_size, "kernels": "triton" if on_gpu else "cpu"}
     print(", ".join(f"{name} {value}" for name, value in about.items()))
     torch.manual_seed(0)
     try:
         with torch.inference_mode():
-            figures = _sweep(setup, args.page_size) if args.sweep else _time(setup, args.only)
+            for figures in _sweep(setup, args.page_size) if args.sweep else _time(setup, args.only):
+                about |= figures
+                save(about)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             "the GPU ran out of memory; free it, or give a smaller --step"
         ) from error
-    return about | figures
+    return about
 
 
 def _choose_setup(args: argparse.Namespace) -> Setup:
@@ -118,36 +136,95 @@ def _choose_setup(args: argparse.Namespace) -> Setup:
     return setup
 
 
-def _sweep(setup: Setup, page_size: int | None) -> dict[str, Any]:
+def _sweep(setup: Setup, page_size: int | None) -> Iterator[dict[str, Any]]:
     from kvrelay_cli.bench.kernels_sweep import PAGE_SIZES, describe_best, sweep  # needs Triton
 
-    trials = list(sweep(setup, [page_size] if page_size else PAGE_SIZES))
+    trials = []
+    for trial in sweep(setup, [page_size] if page_size else PAGE_SIZES):
+        trials.append(trial)
+        yield {"trials": trials}
     print(describe_best(setup, trials))
-    return {"trials": trials}
 
 
-def _time(setup: Setup, only: list[str] | None) -> dict[str, Any]:
+def _time(setup: Setup, only: list[str] | None) -> Iterator[dict[str, Any]]:
+    kernels = _load_back_end(setup.device)
     ceilings = Ceilings.measure(setup.device, setup.dtype)
     print(
         f"limits: {ceilings.bytes_per_second / 1e9:,.0f} GB/s in a copy, "
         f"{ceilings.flops_per_second / 1e9:,.0f} GFLOP/s in a product\n"
     )
     print(COLUMNS.format("kernel", "shape", "µs", "of limit", "error", "peer, µs", "ratio", "peer"))
-    rows = []
+    rows: list[Row] = []
+    failures: list[Failure] = []
     for family in dict.fromkeys(only or FAMILIES):
-        for case in FAMILIES[family](setup):
-            rows.append(_time_case(case, setup.device, ceilings))
-            print(rows[-1], flush=True)
-    return {"ceilings": ceilings, "rows": rows}
+        for outcome in _time_family(family, setup, kernels, ceilings):
+            if isinstance(outcome, Row):
+                rows.append(outcome)
+            else:
+                failures.append(outcome)
+            print(outcome, flush=True)
+            yield {"ceilings": ceilings, "rows": rows, "failures": failures}
 
 
-def _time_case(case: Case, device: torch.device, ceilings: Ceilings) -> Row:
-    on_gpu = device.type == "cuda"
-    run, error = partial(case.run, load_kernels("triton" if on_gpu else "torch")), None
-    if on_gpu and (result := run()).is_floating_point():
-        expected = case.run(load_kernels("torch")).float()
-        error = float((result.float() - expected).norm() / expected.norm())
+def _load_back_end(device: torch.device) -> Kernels:
+    if device.type == "cuda":
+        return load_kernels("triton")
+    from kvrelay_kernels import cpu
+
+    try:
+        print(f"kernels: {cpu.describe()}")
+    except cpu.BuildError as error:
+        raise StartupError(
+            f"the CPU kernels cannot be built: {error}; install a C compiler, or name one in CC"
+        ) from error
+    return load_kernels("cpu")
+
+
+def _time_family(
+    family: str, setup: Setup, kernels: Kernels, ceilings: Ceilings
+) -> Iterator[Row | Failure]:
+    """A case that raises, even while its inputs are made, does not stop the cases after it."""
+    try:
+        cases = FAMILIES[family](setup)
+    except Exception as error:
+        yield Failure(family, _explain(error))
+        return
+    tolerance = TOLERANCES[setup.dtype]
+    while True:
+        name = f"the inputs of a case of {family}"
+        try:
+            if (case := next(cases, None)) is None:
+                return
+            name = f"{case.kernel} {case.shape}"
+            row = _time_case(case, kernels, setup.device, ceilings)
+        except Exception as error:
+            yield Failure(name, _explain(error))
+            continue
+        yield row
+        if not isinstance(row.error, float):
+            yield Failure(name, f"its error against the reference is {row.error}")
+        elif row.error > tolerance:
+            yield Failure(name, f"its error is {row.error:.1e}, and {tolerance:.0e} is allowed")
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, torch.OutOfMemoryError):
+        return "the GPU ran out of memory; free it, or give a smaller --step"
+    return f"{type(error).__name__}: {cause_of(error)}"
+
+
+def _time_case(case: Case, kernels: Kernels, device: torch.device, ceilings: Ceilings) -> Row:
+    run = partial(case.run, kernels)
+    distance = _distance(run(), case.run(load_kernels("torch")))
+    error = distance if math.isfinite(distance) else str(distance)
     taken = microseconds(run, device)
     share = ceilings.least_microseconds(case.flops, case.num_bytes) / taken
     peer = microseconds(case.run_peer, device)
     return Row(case.kernel, case.shape, taken, share, error, case.peer, peer)
+
+
+def _distance(result: Tensor, expected: Tensor) -> float:
+    """Returns the share of sampled tokens that differ, or else the difference's relative norm."""
+    if not expected.is_floating_point():
+        return float((result != expected).float().mean())
+    return float((result.float() - expected.float()).norm() / expected.float().norm())
