@@ -29,6 +29,7 @@ from kvrelay_cli.bench.options import Limits, OutputOptions, PlotOptions, Reques
 from kvrelay_cli.bench.plot import plot
 from kvrelay_cli.bench.workloads import WORKLOADS_HELP
 from kvrelay_cli.chat import ChatOptions, chat
+from kvrelay_cli.check.command import CheckOptions, check
 from kvrelay_cli.flags import O, add_flags, is_given, read_options
 from kvrelay_cli.logs import STARTUP_FAILED, start_logging
 from kvrelay_cli.remote import RemoteOptions
@@ -67,8 +68,14 @@ CLIENTS: dict[str, tuple[str, Flags]] = {
         dict.fromkeys((RemoteOptions, Shape, RequestOptions, Limits, OutputOptions)),
     ),
 }
-COMMANDS = SERVICES | CLIENTS
-REQUESTS_FAILED = 1
+TOOLS: dict[str, tuple[str, Flags]] = {
+    "check": (
+        "test this machine's kernels, graphs, shared memory and a served hand-off",
+        {EngineOptions: ("device", "dtype", "kernels"), CheckOptions: None},
+    ),
+}
+COMMANDS = SERVICES | CLIENTS | TOOLS
+REQUESTS_FAILED = CHECK_FAILED = 1
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -97,6 +104,7 @@ def make_parser() -> argparse.ArgumentParser:
         command.add_argument("model", metavar="MODEL", help="a Hugging Face name, or a folder")
     command = add("secret", "write a random cluster secret to FILE, unless it exists", "FILE")
     command.add_argument("file", metavar="FILE")
+    add("check", TOOLS["check"][0], "[options]")
     add("chat", CLIENTS["chat"][0], "[options]")
 
     command = add("bench", CLIENTS["bench"][0], "[WORKLOAD ...] [options]")
@@ -140,6 +148,10 @@ def _run_command(args: argparse.Namespace) -> None:
     match args.command:
         case "secret":
             write_secret(args.file)
+        case "check":
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
+            if not check(read(EngineOptions), read(CheckOptions)):
+                sys.exit(CHECK_FAILED)
         case "chat":
             chat(read(RemoteOptions), read(ChatOptions))
         case "bench":

@@ -1,0 +1,1 @@
+"""`kvrelay check`: tests that this machine can serve, with no download."""
