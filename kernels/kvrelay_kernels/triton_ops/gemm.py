@@ -12,11 +12,11 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.target_info import current_target
 
 from kvrelay_kernels.matrix import BLOCK_WORDS, STEP_INPUTS, Format, Matrix
 from kvrelay_kernels.triton_ops.codes import dequantize, float_scale, load_group
 from kvrelay_kernels.triton_ops.expand_weights import expanded_matmul
+from kvrelay_kernels.triton_ops.tile_table import has_tensor_memory
 
 WORDS, STEP = tl.constexpr(BLOCK_WORDS), tl.constexpr(STEP_INPUTS)
 
@@ -40,14 +40,12 @@ MIN_ROWS_TO_EXPAND = 512
 
 
 def tiles_for(dtype: torch.dtype, format: Format) -> tuple[Tile, ...]:
-    """The tiles that fit this GPU, from the fewest rows to the most."""
+    """Returns the tiles that fit this GPU, from the fewest rows to the most."""
     if dtype == torch.float32:
         return FLOAT32_TILES
-    target = current_target()  # None in the interpreter
     # On sm_100 a step's four products each hold their sums in tensor memory. With 128 rows,
     # Triton 3.6 asks for 528 of its 512 columns.
-    has_tensor_memory = target is not None and target.arch // 10 in (10, 11)
-    return TILES[:-1] if has_tensor_memory and format != "plain" else TILES
+    return TILES[:-1] if has_tensor_memory() and format != "plain" else TILES
 
 
 class Routes(NamedTuple):
@@ -194,6 +192,7 @@ def gemm(x: Tensor, matrix: Matrix, routes: Routes | None = None, *, mix: bool =
     num_blocks = triton.cdiv(outputs, TILE_OUTPUTS)
     most_splits = inputs // (STEP_INPUTS * MIN_STEPS_IN_SPLIT)
     splits = max(1, min(most_splits, tile.programs // (num_tiles * num_blocks)))
+    would_round_to_tf32 = x.dtype == torch.float32 and has_tensor_memory()
 
     out = x.new_empty(rows, outputs)
     partials = x.new_empty((splits, rows, outputs) if splits > 1 else 1, dtype=torch.float32)
@@ -220,7 +219,7 @@ def gemm(x: Tensor, matrix: Matrix, routes: Routes | None = None, *, mix: bool =
         ROWS=tile.rows,
         OUTPUTS_BLOCK=TILE_OUTPUTS,
         num_stages=tile.stages,
-        num_warps=WARPS,
+        num_warps=2 if would_round_to_tf32 else WARPS,
     )
     if splits == 1 and not mix:
         return out

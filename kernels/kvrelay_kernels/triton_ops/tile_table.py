@@ -43,7 +43,20 @@ def table_key(element_bytes: int, head_dim: int) -> tuple[int, int, int]:
     return target.arch if target else OTHER, element_bytes, size
 
 
+def has_tensor_memory() -> bool:
+    """On sm_100 and its family, the tensor cores keep their sums in a memory of their own.
+
+    There Triton 3.6 rounds a float32 product to TF32 if an operand was loaded from a narrower type,
+    even when asked for IEEE. It does so only with 64 rows or more, and with 4 or 8 warps.
+    """
+    target = current_target()
+    return target is not None and target.arch // 10 in (10, 11)
+
+
 @cache
 def tunings_for(element_bytes: int, head_dim: int) -> Tunings:
     key = table_key(element_bytes, head_dim)
-    return TABLE.get(key) or TABLE[OTHER, *key[1:]]
+    tunings = TABLE.get(key) or TABLE[OTHER, *key[1:]]
+    if element_bytes == 4 and has_tensor_memory():  # Programs of 32 rows keep all of float32.
+        return tunings._replace(long=tunings.long._replace(warps=4, parts=4))
+    return tunings
