@@ -15,6 +15,7 @@ from kvrelay.cores import quota_threads
 from kvrelay.directory import Directory
 from kvrelay.engine.spec import WorkerSpec
 from kvrelay.errors import RankLostError, StartupError, WorkerHungError
+from kvrelay.models.tokenizer import import_transformers_without_torch
 from kvrelay.options import GatewayOptions
 from kvrelay_cli.logs import STARTUP_FAILED
 from kvrelay_gateway.spec import GatewaySpec
@@ -50,6 +51,7 @@ def allow_many_connections() -> None:
 async def run_service(name: str, spec: GatewaySpec | WorkerSpec, directory: Directory) -> None:
     # Each role imports only what it runs: a worker has no tokenizer, nor a gateway Triton.
     if isinstance(spec, GatewaySpec):
+        import_transformers_without_torch()
         from kvrelay_gateway.server import run_gateway
 
         await run_gateway(spec, directory)

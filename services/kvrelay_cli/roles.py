@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from kvrelay.directory.redis import RedisDirectory
 from kvrelay.engine.spec import WorkerSpec
+from kvrelay.models.tokenizer import import_transformers_without_torch
 from kvrelay.options import (
     ClusterOptions,
     DecodeOptions,
@@ -39,6 +40,7 @@ def run_gateway_role(
     redis_host(join.redis_url)
     credentials, options = read_credentials(join), settle_policy(options)
     http = bind(options.host, options.port)
+    import_transformers_without_torch()
     folder, config = prepare_model(model, options.max_model_len, with_weights=False)
     spec = GatewaySpec(
         name=options.served_model_name or model,

@@ -6,12 +6,15 @@ import os
 import shlex
 import socket
 import sys
+import tempfile
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from kvrelay.engine.spec import WorkerSpec
 from kvrelay.heap import end_loading
+from kvrelay.models.tokenizer import import_transformers_without_torch, read_tokenizer_info
 from kvrelay.options import ClusterOptions, DecodeOptions, EngineOptions, GatewayOptions
 from kvrelay.protocol.addresses import LOOPBACK, bind, join_address
 from kvrelay.protocol.auth import Credentials
@@ -47,12 +50,18 @@ def serve(
     with (
         bind(gateway.host, gateway.port) as http,
         socket.create_server((LOOPBACK, 0)) as registry,
+        tempfile.TemporaryFile() as tokenizer,
     ):
+        import_transformers_without_torch()
         workers = cluster.prefill + cluster.decode
         worker = prepare_worker(
             "decode", model, gateway.max_model_len, engine, decode, workers, cluster
         )
-        worker = replace(worker, cluster=cluster, credentials=credentials)
+        tokenizer.write(msgspec.json.encode(read_tokenizer_info(Path(worker.folder))))
+        tokenizer.flush()
+        worker = replace(
+            worker, cluster=cluster, credentials=credentials, tokenizer_fd=tokenizer.fileno()
+        )
         name = gateway.served_model_name or model
         directory = f"tcp://{LOOPBACK}:{registry.getsockname()[1]}"
         ready_reader, ready_writer = os.pipe()

@@ -146,6 +146,8 @@ async def _spawn(launch: Launch) -> tuple[Process, socket.socket]:
     spec, inherited = launch.spec, []
     if isinstance(spec, GatewaySpec):
         inherited = [spec.http_fd, spec.directory_fd, spec.ready_fd]
+    elif spec.tokenizer_fd is not None:
+        inherited = [spec.tokenizer_fd]
     lifeline, theirs = socket.socketpair()
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "kvrelay_cli.child", launch.name),

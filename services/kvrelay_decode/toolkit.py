@@ -1,10 +1,12 @@
 """What a decode worker loads besides its model."""
 
 import logging
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
@@ -14,7 +16,7 @@ from kvrelay.engine.spec import WorkerSpec
 from kvrelay.engine.startup import start_runner
 from kvrelay.errors import StartupError
 from kvrelay.grammar import Lexicon
-from kvrelay.models.tokenizer import end_tokens, load_tokenizer
+from kvrelay.models.tokenizer import TokenizerInfo, end_tokens, load_tokenizer, read_tokenizer_info
 from kvrelay.processors import LogitsProcessor
 from kvrelay_decode.constraint import Grammars
 from kvrelay_decode.processors import load_processors
@@ -39,14 +41,21 @@ class Toolkit:
 def load_toolkit(spec: WorkerSpec, runner: ModelRunner) -> Toolkit:
     options = spec.decode
     processors = load_processors(options.logits_processor)
-    loaded = load_tokenizer(Path(spec.folder))
-    tokenizer, ends = loaded.backend_tokenizer, end_tokens(spec.model, loaded.eos_token_id)
-    grammars = Grammars(Lexicon(tokenizer.to_str(), spec.model.vocab_size, sorted(ends)))
+    info = _tokenizer_info(spec)
+    tokenizer, ends = Tokenizer.from_str(info.json), end_tokens(spec.model, info.eos_token)
+    grammars = Grammars(Lexicon(info.json, spec.model.vocab_size, sorted(ends)))
     speculator = None
     if options.speculative:
         most = options.speculative_tokens or DEFAULT_SPECULATIVE_TOKENS
         speculator = Speculator(_load_drafter(spec, runner, tokenizer), most, runner.device.type)
     return Toolkit(tokenizer, grammars, processors, speculator, options.enable_jump_forward)
+
+
+def _tokenizer_info(spec: WorkerSpec) -> TokenizerInfo:
+    if (fd := spec.tokenizer_fd) is None:
+        return read_tokenizer_info(Path(spec.folder))
+    # The workers share the file's offset, so none may rely on it.
+    return msgspec.json.decode(os.pread(fd, os.fstat(fd).st_size, 0), type=TokenizerInfo)
 
 
 def _load_drafter(spec: WorkerSpec, target: ModelRunner, tokenizer: Tokenizer) -> Drafter:

@@ -61,6 +61,21 @@ def test_each_role_is_a_process_and_start_up_ends_on_a_curl_line(server):
     assert reply["choices"][0]["message"]["role"] == "assistant"
 
 
+def test_only_workers_load_torch_and_they_map_one_copy_of_the_weights(server):
+    def mapped(pid, name):
+        """The inodes of the process's mappings whose paths have `name`."""
+        lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+        return {line.split()[4] for line in lines if name in line}
+
+    pids = {name: child.pid for name, child in server.children().items()}
+    assert not mapped(pids["gateway"], "libtorch")
+    assert not mapped(server.process.pid, "libtorch")
+    workers = pids["prefill-0"], pids["decode-0"]
+    assert all(mapped(pid, "libtorch") and not mapped(pid, "model.safetensors") for pid in workers)
+    # The embedding, the head and each layer's gate and up are large enough to share.
+    assert len(set.intersection(*(mapped(pid, "memfd:kvrelay") for pid in workers))) >= 4
+
+
 def test_keys_are_required_and_each_has_its_own_cache(server):
     for value in ("", "Bearer", "Bearer on", "Basic one", "Bearer \xe9"):
         assert server.call("/v1/models", headers={"Authorization": value})[0] == 401

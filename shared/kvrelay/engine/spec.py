@@ -26,6 +26,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, tag=True):
     decode: DecodeOptions = DecodeOptions()
     draft: DraftSpec | None = None
     keeper: str | None = None  # of the memory that it shares with others on its device
+    tokenizer_fd: int | None = None  # an inherited file that holds a TokenizerInfo, as JSON
 
     @property
     def uses_outbox(self) -> bool:

@@ -112,16 +112,17 @@ class Decoder:
         )
         self.device = embedding.device
         self._embedding = self._head = hold(embedding, self.dtype, kernels, storage)
+        loader, rows = Loader(config, weights, storage), slice(0, len(embedding))
+        del embedding  # it may have been swapped for a shared copy
         self.layers = [
             Layer(config, weights, index, shard, storage, kernels)
             for index in range(config.num_layers)
         ]
         self.final_norm = keep(weights.load(f"{config.prefix}.norm.weight", config.hidden_size))
-        loader = Loader(config, weights, storage)
         if loader.has(HEAD) or not config.tied_embeddings:
-            rows = slice(0, len(embedding))
             head = loader.plain(Projection(HEAD, vocabulary, rows, slice(0, config.hidden_size)))
-            if not torch.equal(head, embedding.to(self.dtype)):  # tied checkpoints may store both
+            # A tied checkpoint may store both.
+            if not (config.tied_embeddings and torch.equal(head, self.embedding)):
                 self._head = hold(head, self.dtype, kernels, storage)
         table = cos_sin_table(config.rope, config.head_dim, config.context_length)
         self.cos_sin = table.to(self.device)

@@ -1,11 +1,42 @@
 """A model's tokenizer and processor, as transformers completes them from the folder's files."""
 
+import os
+import sys
 from collections import ChainMap
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
 from kvrelay.errors import StartupError
 from kvrelay.models.config import ModelConfig
+
+
+class TokenizerInfo(Struct, frozen=True):
+    """All that a decode worker needs of a tokenizer. Given this, it need not import transformers."""
+
+    json: str
+    eos_token: int | None
+
+
+def import_transformers_without_torch() -> None:
+    """Saves seconds and 200 MB in a process that needs only configs and tokenizers.
+
+    transformers looks for torch once, so this process can never build one of its models afterwards.
+    """
+    if "torch" in sys.modules:
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it would miss torch aloud
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        from transformers import AutoConfig, AutoTokenizer  # noqa: F401
+    finally:
+        del sys.modules["torch"]
+
+
+def read_tokenizer_info(folder: Path) -> TokenizerInfo:
+    tokenizer = load_tokenizer(folder)
+    return TokenizerInfo(tokenizer.backend_tokenizer.to_str(), tokenizer.eos_token_id)
 
 
 def load_tokenizer(folder: Path) -> Any:
