@@ -15,12 +15,11 @@ import pytest
 
 from tests.support.cluster import Cluster
 from tests.support.models import prompt
-from tests.support.server import GREEDY, cached_tokens, streamed_tokens, tokens_of
+from tests.support.server import GREEDY, cached_tokens, streamed_tokens
 
 SEED = int(os.environ.get("CHAOS_SEED", 0))
 REQUESTS = int(os.environ.get("CHAOS_REQUESTS", 1200))
 CONCURRENCY = 24
-NEAR_TIE = 1e-3  # in logprob
 SETTINGS = {
     "HEARTBEAT_TIMEOUT_SECONDS": 2,
     "DRAIN_TIMEOUT_SECONDS": 1,
@@ -107,16 +106,6 @@ class Chaos:
         self.cluster.redis.start()
 
 
-def assert_near_tie(gateway, body, expected, actual):
-    """The two tokens trade places when either is favoured by a hair."""
-    at = next(
-        index for index, pair in enumerate(zip(expected, actual, strict=True)) if len(set(pair)) > 1
-    )
-    for token in (expected[at], actual[at]):
-        nudged = body | {"max_tokens": at + 1, "logit_bias": {token: NEAR_TIE}}
-        assert tokens_of(gateway.ok("/v1/completions", nudged)) == [*expected[:at], token]
-
-
 @pytest.mark.chaos
 @pytest.mark.timeout(1800)
 async def test_no_request_fails_or_changes_and_no_page_leaks(llama):
@@ -138,11 +127,7 @@ async def test_no_request_fails_or_changes_and_no_page_leaks(llama):
             await faults
         seconds = time.monotonic() - started
 
-        near_ties = 0
-        for body, (expected, _), (actual, _) in zip(bodies, undisturbed, disturbed, strict=True):
-            if actual != expected:
-                assert_near_tie(reference, body, expected, actual)
-                near_ties += 1
+        assert [tokens for tokens, _ in disturbed] == [tokens for tokens, _ in undisturbed]
         for gateway in gateways:
             gateway.wait_to_see(*chaos.workers["prefill"], *chaos.workers["decode"])
             gateway.wait_for_index()  # which first waits until no page is pinned
@@ -151,6 +136,6 @@ async def test_no_request_fails_or_changes_and_no_page_leaks(llama):
     hit_rate = sum(map(cached_tokens, lasts)) / sum(len(body["prompt"]) for body in bodies)
     resumes = sum(last["stats"]["resumes"] for last in lasts)
     print(f"\n{REQUESTS} requests in {seconds:.0f} s, through {dict(chaos.done)}")
-    print(f"{resumes} resumes, {near_ties} near-ties, hit rate {hit_rate:.2f}")
+    print(f"{resumes} resumes, hit rate {hit_rate:.2f}")
     assert resumes
     assert len(chaos.done) == 5

@@ -71,7 +71,7 @@ def test_a_sampled_stream_resumes_on_another_decode_worker(llama, signum):
         choices = [event["choices"][0] for event in events]
         assert "".join(each["text"] for each in choices) == expected["text"]
         logprobs = [value for each in choices for value in each["logprobs"]["token_logprobs"]]
-        assert logprobs == pytest.approx(expected["logprobs"]["token_logprobs"], abs=1e-3)
+        assert logprobs == expected["logprobs"]["token_logprobs"]
         assert events[-1]["stats"]["resumes"] == gateway.metrics()["kvrelay_resumes_total"] == 1
         assert f"{events[0]['id']}: resuming" in gateway.log
 

@@ -44,5 +44,8 @@ def test_an_installed_copy_serves(source, llama, tmp_path, pytestconfig):
 
     location = run(home / "bin/python", "-c", "import kvrelay; print(kvrelay.__file__)", cwd=home)
     assert location.startswith(str(site))
-    with Server(llama.folder, command=[home / "bin/kvrelay"], cwd=tmp_path) as server:
+    # Not even root can write to the git install's home, so it has nowhere to cache the kernels.
+    env = {"HOME": "/proc/self", "XDG_CACHE_HOME": ""} if source == "git" else {}
+    with Server(llama.folder, command=[home / "bin/kvrelay"], cwd=tmp_path, env=env) as server:
         assert tokens_of(server.complete(prompt(300), 8)) == llama.greedy(prompt(300), 8)
+        assert server.log.count("cpu kernels") == 2

@@ -127,8 +127,10 @@ class ImageRows:
 
     def _run_tower(self, tiles: list[Tile]) -> Iterator[Tensor]:
         tower = self._tower
-        for first in range(0, len(tiles), self.step_tiles):
-            batch = tiles[first : first + self.step_tiles]
+        # The tower runs on torch's ops, whose bits on CPU would depend on the tiles beside a tile.
+        size = 1 if tower.device.type == "cpu" else self.step_tiles
+        for first in range(0, len(tiles), size):
+            batch = tiles[first : first + size]
             pixels = np.stack([np.frombuffer(tile.pixels, np.uint8) for tile in batch])
             on_device = stage(pixels, tower.device).to(tower.device, non_blocking=True)
             self.tiles_run += len(batch)
