@@ -20,6 +20,7 @@ from tests.support.server import Server, cached_tokens, tokens_of
 pytestmark = pytest.mark.gpu
 
 
+@pytest.mark.real_gpu
 def test_the_top_pages_of_a_layer_of_over_2_to_the_31_elements():
     page = (16, 8, 128)
     first_page = 2**31 // (16 * 8 * 128) + 1
@@ -116,6 +117,7 @@ def test_bfloat16_logits_behind_a_shared_prefix_are_as_close_as_transformers_own
     assert (torch.cat(ours, 1) - exact).norm() <= 2 * (reference(torch.bfloat16) - exact).norm()
 
 
+@pytest.mark.real_gpu
 def test_the_whole_service_compiles_nothing_after_ready(llama, tmp_path):
     flags = ("--dtype", "bfloat16", "--gpu-memory-fraction", 0.4, "--max-total-tokens", 65536)
     cache = {"TRITON_CACHE_DIR": str(tmp_path)}
@@ -131,6 +133,7 @@ def test_the_whole_service_compiles_nothing_after_ready(llama, tmp_path):
         server.wait_until_idle()
 
 
+@pytest.mark.real_gpu
 def test_the_whole_service_sizes_its_pools_and_gives_transformers_tokens(llama):
     with Server(llama.folder, "--gpu-memory-fraction", 0.3, device="cuda") as server:
         cold, warm = (server.complete(prompt(300), 20) for _ in range(2))

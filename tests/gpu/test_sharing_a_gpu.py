@@ -23,6 +23,7 @@ def heavy(llama, tmp_path_factory):
     return str(folder), 32 * 3 * 1536 * 2**15 * 2
 
 
+@pytest.mark.real_gpu
 def test_the_weights_are_held_once_and_outlive_either_worker(heavy):
     folder, weight_bytes = heavy
     flags = "--load-format dummy --dtype bfloat16 --max-total-tokens 4096 --max-step-tokens 256"

@@ -7,7 +7,9 @@
 #include <unistd.h>
 
 #define UNIT (2 << 20)
+#ifndef GPU
 #define GPU 3
+#endif
 #define REQUIRE(condition) if (!(condition)) return CUDA_ERROR_INVALID_VALUE
 #define FD_TYPE CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
@@ -19,6 +21,11 @@ static int is_shareable(const CUmemAllocationProp *p) {
     return p->type == CU_MEM_ALLOCATION_TYPE_PINNED && p->requestedHandleTypes == FD_TYPE &&
            is_ours(p->location) && !p->win32HandleMetaData && !p->allocFlags.usage &&
            !p->allocFlags.compressionType && !p->allocFlags.reserved[3];
+}
+
+CUresult cuDriverGetVersion(int *version) {
+    *version = CUDA_VERSION;
+    return 0;
 }
 
 CUresult cuGetErrorName(CUresult error, const char **name) {

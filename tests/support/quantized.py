@@ -13,18 +13,12 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
-from compressed_tensors import ModelCompressor
-from compressed_tensors.quantization import (
-    QuantizationConfig,
-    QuantizationScheme,
-    apply_quantization_config,
-)
-from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 from tests.support.models import Oracle
+from tests.support.tools import package
 
 PROJECTIONS = r"(_proj|w\d|put_linear)\.weight$"
 GROUP_SIZE = 32
@@ -32,6 +26,15 @@ GROUP_SIZE = 32
 
 def compressed_tensors(weight, **arguments):
     """Each of these returns {suffix: tensor}, what they stand for, and a quantization_config."""
+    package("compressed_tensors")  # the other formats' `gpu` tests run on hosts that lack it
+    from compressed_tensors import ModelCompressor
+    from compressed_tensors.quantization import (
+        QuantizationConfig,
+        QuantizationScheme,
+        apply_quantization_config,
+    )
+    from compressed_tensors.quantization.utils import calculate_qparams
+
     model = torch.nn.Sequential(layer := torch.nn.Linear(*weight.shape[::-1], bias=False))
     layer.weight.data = weight.clone()
     scheme = QuantizationScheme(targets=["Linear"], weights=arguments)

@@ -11,12 +11,14 @@ import time
 import urllib.error
 import urllib.request
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 import aiohttp
-import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+
+from kvrelay_cli.check.hand_off import FALLBACK
 
 KVRELAY = (sys.executable, "-m", "kvrelay_cli")
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
@@ -120,6 +122,7 @@ class Client:
 class Server(Client):
     def __init__(self, model, *flags, command=KVRELAY, device="cpu", env=None, key=None, cwd=None):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        self._may_fall_back = device != "cuda"  # a `gpu` test is there to use graphs and sharing
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.process = subprocess.Popen(
             [*command, "serve", model, "--port", "0", "--device", device, *map(str, flags)],
@@ -139,7 +142,6 @@ class Server(Client):
         except BaseException:
             self.process.kill()
             raise
-        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
         return self
 
     def __exit__(self, *_):
@@ -149,6 +151,13 @@ class Server(Client):
         finally:
             self.process.kill()
         assert "Traceback" not in self.log, self.log
+        assert self._may_fall_back or FALLBACK not in self.log, self.log
+
+    @cached_property
+    def openai(self):
+        import openai  # the `gpu` tests run on hosts that lack it
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
 
     @property
     def log(self):
