@@ -60,7 +60,8 @@ def _run_process(
     """Returns the exit status, or None if the deadline passed."""
     # The user's other settings, such as KVRELAY_PREFILL=0, must not change what is tested.
     inherited = {name: text for name, text in os.environ.items() if not name.startswith("KVRELAY_")}
-    arguments = str(messages.fileno()), msgspec.json.encode(job), stage.function, *stage.arguments
+    encoded_job = msgspec.json.encode(job).decode()
+    arguments = str(messages.fileno()), encoded_job, stage.function, *stage.arguments
     process = subprocess.Popen(
         [sys.executable, "-P", "-u", "-m", "kvrelay_cli.check.stage", *arguments],
         stdin=subprocess.PIPE,  # the stage ends itself when this closes, as it does if we die
