@@ -3,6 +3,7 @@
 The twins are the reference that the kernels are tested against, and run wherever torch does.
 """
 
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Literal, Protocol, cast
 
@@ -27,6 +28,9 @@ class Kernels(Protocol):
 
         A plain matrix may come in a narrower dtype. Only this back end can use the result.
         """
+
+    def new_pool(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Returns an unfilled KV pool, with the strides that this back end reads best."""
 
     def embed(self, tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
         """Returns `[tokens, inputs]`: the row of a plain stack of one that each token names."""

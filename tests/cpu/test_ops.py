@@ -12,7 +12,13 @@ from kvrelay_kernels.batch import BatchLayout, RaggedBatch, SamplingBatch, Span
 from kvrelay_kernels.matrix import Matrix, pack_scales
 from tests.kernels.conftest import Target
 from tests.kernels.test_gemm import random_experts, random_matrix
-from tests.support.kernels import attention_by_definition, on_device, random_kv, random_step
+from tests.support.kernels import (
+    attention_by_definition,
+    on_device,
+    random_kv,
+    random_step,
+    random_tree,
+)
 
 pytestmark = pytest.mark.usefixtures("chosen_build")
 FP8 = torch.float8_e4m3fn
@@ -22,6 +28,10 @@ FP8 = torch.float8_e4m3fn
 def target(request):
     torch.set_num_threads(3)
     return Target("cpu", request.param)
+
+
+def by_head(kv):
+    return cpu.new_pool((1, *kv.shape), kv.dtype, kv.device)[0].copy_(kv)
 
 
 def on_one_thread(op, *arguments):
@@ -121,8 +131,8 @@ def test_rope_and_store(target, head_dim, has_norm):
     batch, _, pages = random_step([(0, 41), (9, 1), (30, 7)], 5, 3, "cpu", layout)
     qkv, cos_sin = target.randn(64, 10, head_dim), torch.randn(64, 2, head_dim // 2)
     norm = target.randn(2, head_dim) if has_norm else None
-    ours = target.randn(2, pages, 5, 2, head_dim)
-    theirs = ours.clone()
+    theirs = target.randn(2, pages, 5, 2, head_dim)
+    ours = by_head(theirs) if has_norm else theirs.clone()
     actual = cpu.rope_and_store(qkv, ours, batch, cos_sin, norm, 1e-6)
     target.assert_close(actual, twins.rope_and_store(qkv, theirs, batch, cos_sin, norm, 1e-6))
     target.assert_close(ours, theirs)
@@ -163,7 +173,7 @@ def test_attention(target, group, kv_heads, head_dim, page_size, window, is_fp8)
 
     parts = (getattr(batch, name) for name in ("tokens", "positions", "slots"))
     by_hand = RaggedBatch(*parts, batch.short_tiles, batch.long_tiles, batch.pages)
-    target.assert_close(cpu.paged_attention(queries, kv, by_hand, window), expected)
+    target.assert_close(cpu.paged_attention(queries, by_head(kv), by_hand, window), expected)
 
 
 @pytest.mark.parametrize("window", [None, 530])
@@ -179,6 +189,33 @@ def test_attention_has_the_same_bits_however_a_sequence_is_chunked(target, windo
         chunks, batch = torch.cat([queries[cut] for cut in cuts]), on_device(spans, 16, 3, "cpu")
         actual = cpu.paged_attention(chunks, kv, batch, window)
         assert torch.equal(actual, torch.cat([whole[cut] for cut in cuts]))
+
+
+@pytest.mark.parametrize("page_size", [16, 7])
+def test_attention_has_the_same_bits_whoever_shares_a_prefix(target, page_size):
+    spans = random_tree(random.Random(page_size), page_size, 24, 300 // page_size)
+    kv = by_head(random_kv(target, spans, page_size, 2, 8))
+    queries = [target.randn(len(span.tokens), 6, 8) for span in spans]
+    alone = [
+        cpu.paged_attention(own, kv, on_device([span], page_size, 3, "cpu"), None)
+        for span, own in zip(spans, queries, strict=True)
+    ]
+    batch = on_device(spans, page_size, 3, "cpu")
+    assert torch.equal(cpu.paged_attention(torch.cat(queries), kv, batch, None), torch.cat(alone))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, FP8], ids=str)
+def test_pages_are_copied_as_from_a_plain_pool(dtype):
+    torch.set_num_threads(3)
+    plain = torch.randn(3, 2, 9, 5, 4, 6).to(dtype)
+    pool = cpu.new_pool(plain.shape, dtype, plain.device).copy_(plain)
+    data = cpu.gather_pages(pool, torch.tensor([8, 0, 3]))
+    assert torch.equal(data.float(), twins.gather_pages(plain, torch.tensor([8, 0, 3])).float())
+    cpu.scatter_pages(pool, torch.tensor([1, 8, 2]), data)
+    twins.scatter_pages(plain, torch.tensor([1, 8, 2]), data)
+    assert torch.equal(pool.float(), plain.float())
+    with pytest.raises(IndexError, match="outside the pool of 9"):
+        cpu.gather_pages(pool, torch.tensor([9]))
 
 
 @pytest.mark.parametrize("vocab_size", [1, 50, 9001])

@@ -1,7 +1,7 @@
 """The compiled CPU back end. `kvrelay_kernels.Kernels` documents each op.
 
-A row's result has the same bits in any batch and on any number of threads. Masks and copies of
-pages involve no arithmetic, and are the reference's.
+A row's result has the same bits in any batch and on any number of threads. Masks involve no
+arithmetic, and are the reference's.
 """
 
 from kvrelay_kernels.cpu.build import BuildError, compiler_version
@@ -9,16 +9,19 @@ from kvrelay_kernels.cpu.library import native
 from kvrelay_kernels.cpu.ops import (
     add_rms_norm,
     embed,
+    gather_pages,
     linear,
     mix_experts,
+    new_pool,
     paged_attention,
     quantized_matmul,
     rope_and_store,
     sample,
+    scatter_pages,
     silu_and_multiply,
 )
 from kvrelay_kernels.cpu.panels import lay_out
-from kvrelay_kernels.twins import apply_masks, gather_pages, scatter_pages
+from kvrelay_kernels.twins import apply_masks
 
 __all__ = [
     "BuildError",
@@ -31,6 +34,7 @@ __all__ = [
     "lay_out",
     "linear",
     "mix_experts",
+    "new_pool",
     "paged_attention",
     "quantized_matmul",
     "rope_and_store",

@@ -33,7 +33,7 @@ class MatrixStruct(ctypes.Structure):
 
 class StepStruct(ctypes.Structure):
     _fields_ = _fields(
-        "dtype kv_format tokens heads kv_heads head_dim pool_pages page_size",
+        "dtype kv_format tokens heads kv_heads head_dim pool_pages page_size is_by_head",
         "positions slots page_starts pages",
     )
 
@@ -47,6 +47,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "silu_and_multiply": (None, [*[c_int] * 4, c_void_p, c_void_p]),
     "rope_and_store": (None, [c_int, _STEP, c_float, *[c_void_p] * 5]),
     "paged_attention": (None, [c_int, _STEP, c_int, *[c_void_p] * 3]),
+    "copy_pages": (c_bool, [c_int, c_bool, *[c_int] * 6, *[c_void_p] * 3]),
     "sample": (None, [*[c_int] * 3, *[c_void_p] * 5]),
     "instructions": (c_char_p, []),
 }

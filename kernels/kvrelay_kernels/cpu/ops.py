@@ -5,10 +5,12 @@ as the Triton kernels do.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, get_num_threads
 
+from kvrelay_kernels import twins
 from kvrelay_kernels.batch import RaggedBatch, SamplingBatch
 from kvrelay_kernels.cpu.library import FORMATS, StepStruct, native
 from kvrelay_kernels.cpu.panels import lay_out
@@ -116,17 +118,58 @@ def silu_and_multiply(gate_up: Tensor) -> Tensor:
     return out
 
 
+def new_pool(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Each head's keys lie together in memory, so that attention reads them as one stream."""
+    layers, halves, pages, page_size, kv_heads, head_dim = shape
+    by_head = layers, halves, kv_heads, pages, page_size, head_dim
+    return torch.empty(by_head, dtype=dtype, device=device).movedim(2, 4)
+
+
+def gather_pages(pool: Tensor, pages: Tensor) -> Tensor:
+    if pool.is_contiguous():
+        return twins.gather_pages(pool, pages)
+    data = pool.new_empty((len(pages), *pool.shape[:2], *pool.shape[3:]))
+    _copy_pages(pool, pages, data, into_pool=False)
+    return data
+
+
+def scatter_pages(pool: Tensor, pages: Tensor, data: Tensor) -> None:
+    if pool.is_contiguous():
+        twins.scatter_pages(pool, pages, data)
+    else:
+        _copy_pages(pool, pages, data.contiguous(), into_pool=True)
+
+
+def _copy_pages(pool: Tensor, pages: Tensor, data: Tensor, *, into_pool: bool) -> None:
+    layers, halves, pool_pages, page_size, kv_heads, head_dim = pool.shape
+    pages, by_head = pages.int(), pool.movedim(4, 2)
+    if not native().copy_pages(
+        get_num_threads(),
+        into_pool,
+        *(len(pages), layers * halves, kv_heads, pool_pages, page_size),
+        head_dim * pool.element_size(),
+        _address(pages, torch.int32, len(pages)),
+        _address(by_head, pool.dtype, *by_head.shape),
+        _address(data, pool.dtype, len(pages), layers, halves, page_size, kv_heads, head_dim),
+    ):
+        raise IndexError(f"a page is outside the pool of {pool_pages}")
+
+
 def _step(batch: RaggedBatch, kv: Tensor, dtype: torch.dtype, heads: int) -> StepStruct:
-    """Describes the step once for all its layers."""
-    key = StepStruct, dtype, heads, kv.dtype, kv.shape
+    """Describes the step, and checks the layout of its KV, once for all its layers."""
+    key = StepStruct, dtype, heads, kv.dtype, kv.shape, kv.stride(), kv.is_cpu
     if (step := batch.memo.get(key)) is None:
         tokens, (_, pool_pages, page_size, kv_heads, head_dim) = len(batch.tokens), kv.shape
         if heads <= 0 or heads % kv_heads:
             raise ValueError(f"{heads} query heads cannot share {kv_heads} KV heads")
+        is_by_head = not kv.is_contiguous()
+        in_memory = kv.movedim(3, 1) if is_by_head else kv
+        _address(in_memory, kv.dtype, 2, *in_memory.shape[1:])
         arrays = batch.positions, batch.slots, batch.page_starts
         step = batch.memo[key] = StepStruct(
             *(FORMATS[dtype], FORMATS[kv.dtype], tokens, heads, kv_heads, head_dim),
-            *(pool_pages, page_size, *(_address(each, torch.int32, tokens) for each in arrays)),
+            *(pool_pages, page_size, is_by_head),
+            *(_address(each, torch.int32, tokens) for each in arrays),
             _address(batch.pages, torch.int32, len(batch.pages)),
         )
     return step
@@ -135,9 +178,8 @@ def _step(batch: RaggedBatch, kv: Tensor, dtype: torch.dtype, heads: int) -> Ste
 def rope_and_store(
     qkv: Tensor, kv: Tensor, batch: RaggedBatch, cos_sin: Tensor, qk_norm: Tensor | None, eps: float
 ) -> Tensor:
-    _, pool_pages, page_size, kv_heads, head_dim = kv.shape
-    dtype, heads = qkv.dtype, qkv.shape[1] - 2 * kv_heads
-    step = _step(batch, kv, dtype, heads)
+    dtype, (_, _, _, kv_heads, head_dim) = qkv.dtype, kv.shape
+    step = _step(batch, kv, dtype, heads := qkv.shape[1] - 2 * kv_heads)
     queries = qkv.new_empty((step.tokens, heads, head_dim))
     native().rope_and_store(
         get_num_threads(),
@@ -146,23 +188,18 @@ def rope_and_store(
         _address(qkv, dtype, step.tokens, heads + 2 * kv_heads, head_dim),
         _address(qk_norm, dtype, 2, head_dim),
         _address(cos_sin, torch.float32, cos_sin.shape[0], 2, head_dim // 2),
-        _address(kv, kv.dtype, 2, pool_pages, page_size, kv_heads, head_dim),
+        kv.data_ptr(),
         queries.data_ptr(),
     )
     return queries
 
 
 def paged_attention(queries: Tensor, kv: Tensor, batch: RaggedBatch, window: int | None) -> Tensor:
-    _, pool_pages, page_size, kv_heads, head_dim = kv.shape
     dtype, heads = queries.dtype, queries.shape[1]
     step, out = _step(batch, kv, dtype, heads), torch.empty_like(queries)
+    given = _address(queries, dtype, step.tokens, heads, step.head_dim)
     native().paged_attention(
-        get_num_threads(),
-        step,
-        window or 0,
-        _address(queries, dtype, step.tokens, heads, head_dim),
-        _address(kv, kv.dtype, 2, pool_pages, page_size, kv_heads, head_dim),
-        out.data_ptr(),
+        get_num_threads(), step, window or 0, given, kv.data_ptr(), out.data_ptr()
     )
     return out
 

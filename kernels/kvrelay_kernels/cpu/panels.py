@@ -1,8 +1,10 @@
 """The layout in which the compiled kernels read weights.
 
-A panel is 32 outputs. A 32-bit word holds consecutive inputs of one output, the first in its low
-bits: one float32, two 16-bit floats, four fp8 codes or eight 4-bit codes. A panel's words lie in
-the order [inputs, outputs], so a product reads memory as one stream, a vector of outputs at a time.
+A 32-bit word holds consecutive inputs of one output, the first in its low bits: one float32, two
+16-bit floats, four fp8 codes or eight 4-bit codes. A strip is the words of 16 outputs, in the order
+[inputs, outputs], so a product reads it as one stream, with a vector's lanes across outputs. A
+panel is four strips, which one thread reads together, since a core fetches several streams faster
+than one.
 """
 
 from dataclasses import dataclass, replace
@@ -15,15 +17,15 @@ from torch import Tensor
 from kvrelay_kernels.cpu.library import FORMATS, MatrixStruct
 from kvrelay_kernels.matrix import BLOCK_WORDS, CODE_BITS, Matrix
 
-PANEL = 32
+PANEL, STRIP = 64, 16  # outputs
 INPUT_UNIT = 16  # inputs are padded with zeros to a multiple of this
 
 
 @dataclass(frozen=True)
 class Panels(Matrix):
-    """A matrix whose `values` are `[experts, panels, words, 32, a word's elements or bytes]`.
+    """A matrix whose `values` are `[experts, strips, words, 16, a word's elements or bytes]`.
 
-    Its `scales` and `zeros` are `[experts, panels, groups, 32]`, or half as wide for "offsets".
+    Its `scales` and `zeros` are `[experts, panels, groups, 64]`, or half as wide for "offsets".
     """
 
     @cached_property
@@ -60,8 +62,8 @@ def lay_out(matrix: Matrix, dtype: torch.dtype) -> Panels:
         rows = F.pad(rows, (0, 0, 0, -outputs % PANEL))
     if rows.data_ptr() % 4:  # a tensor in a mapped file may begin in the middle of a word
         rows = rows.clone()
-    words = rows.view(torch.int32).unflatten(1, (-1, PANEL)).transpose(2, 3).contiguous()
-    values = words.view(rows.dtype).unflatten(3, (PANEL, -1))
+    words = rows.view(torch.int32).unflatten(1, (-1, STRIP)).transpose(2, 3).contiguous()
+    values = words.view(rows.dtype).unflatten(3, (STRIP, -1))
     scales = _by_panel(matrix.scales, PANEL // 2 if matrix.scale_layout == "offsets" else PANEL)
     zeros = _by_panel(matrix.zeros, PANEL)
     return replace(Panels(**vars(matrix)), values=values, scales=scales, zeros=zeros)

@@ -7,7 +7,7 @@ from kvrelay_kernels.triton_ops.layers import add_rms_norm, rope_and_store, silu
 from kvrelay_kernels.triton_ops.masks import apply_masks
 from kvrelay_kernels.triton_ops.pages import gather_pages, scatter_pages
 from kvrelay_kernels.triton_ops.sampling import sample
-from kvrelay_kernels.twins import embed, lay_out
+from kvrelay_kernels.twins import embed, lay_out, new_pool
 
 __all__ = [
     "add_rms_norm",
@@ -17,6 +17,7 @@ __all__ = [
     "lay_out",
     "linear",
     "mix_experts",
+    "new_pool",
     "paged_attention",
     "quantized_matmul",
     "rope_and_store",

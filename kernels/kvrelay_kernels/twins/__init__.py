@@ -4,7 +4,7 @@ from kvrelay_kernels.twins.attention import paged_attention
 from kvrelay_kernels.twins.gemm import embed, lay_out, linear, mix_experts, quantized_matmul
 from kvrelay_kernels.twins.layers import add_rms_norm, rope_and_store, silu_and_multiply
 from kvrelay_kernels.twins.masks import apply_masks
-from kvrelay_kernels.twins.pages import gather_pages, scatter_pages
+from kvrelay_kernels.twins.pages import gather_pages, new_pool, scatter_pages
 from kvrelay_kernels.twins.sampling import sample
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "lay_out",
     "linear",
     "mix_experts",
+    "new_pool",
     "paged_attention",
     "quantized_matmul",
     "rope_and_store",

@@ -53,10 +53,10 @@ class ModelRunner:
         self.page_size = fingerprint.page_size
         self.device = model.device
         heads, kv_heads = width(model.shard.heads(config)), width(model.shard.kv_heads(config))
-        self.pool = torch.empty(
+        self.pool = model.kernels.new_pool(
             (config.num_layers, 2, capacity.pages, self.page_size, kv_heads, config.head_dim),
-            dtype=torch.float8_e4m3fn if fingerprint.kv_dtype == "fp8" else model.dtype,
-            device=self.device,
+            torch.float8_e4m3fn if fingerprint.kv_dtype == "fp8" else model.dtype,
+            self.device,
         )
         # Of a page as it travels, with every rank's heads.
         self.page_shape = config.num_layers, 2, self.page_size, config.num_kv_heads, config.head_dim

@@ -13,7 +13,7 @@ from kvrelay.models.config import ModelConfig
 
 
 class TokenizerInfo(Struct, frozen=True):
-    """All that a decode worker needs of a tokenizer. Given this, it need not import transformers."""
+    """What a decode worker needs of a tokenizer. Given this, it need not import transformers."""
 
     json: str
     eos_token: int | None

@@ -1,4 +1,4 @@
-// The two AVX-512 instructions that the kernels use, in plain C, so that any CPU can test that
+// The AVX-512 instructions that the kernels use, in plain C, so that any CPU can test that
 // path.
 #pragma once
 
@@ -11,6 +11,11 @@ typedef uint32_t __m512bh __attribute__((vector_size(64)));
 static __attribute__((noinline, unused)) __m512 _mm512_fmadd_ps(__m512 a, __m512 b, __m512 c) {
   for (int lane = 0; lane < 16; lane++) c[lane] = fmaf(a[lane], b[lane], c[lane]);
   return c;
+}
+
+static inline __m512 _mm512_min_ps(__m512 a, __m512 b) {
+  for (int lane = 0; lane < 16; lane++) a[lane] = a[lane] < b[lane] ? a[lane] : b[lane];
+  return a;
 }
 
 // VDPBF16PS adds the product of each lane's high halves, and then that of its low halves.

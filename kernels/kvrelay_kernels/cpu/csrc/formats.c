@@ -34,7 +34,8 @@ INLINE uint16_t encode_small_float(float x, Format format) {
   return (x == x ? code : sign - 1) | (bits_from_float(x) >> 31 ? sign : 0);
 }
 
-void load_row(float *row, const void *tensor, Format format, ptrdiff_t index, int count) {
+INLINE void decode_row(float *restrict row, const void *tensor, Format format, ptrdiff_t index,
+                       int count) {
   const uint8_t *bytes = element(tensor, format, index);
   const uint16_t *halves = (const uint16_t *)bytes;
   if (format == FLOAT32)
@@ -55,6 +56,23 @@ void load_row(float *row, const void *tensor, Format format, ptrdiff_t index, in
       vectors[i] =
           (Floats)((Words)decode_small_floats(top, FLOAT16) | (is_not_finite & 0x7F800000));
     }
+}
+
+void load_row(float *row, const void *tensor, Format format, ptrdiff_t index, int count) {
+  decode_row(row, tensor, format, index, count);
+}
+
+void load_rows(float *rows, const char *const *tensors, int number, Format format, ptrdiff_t index,
+               int count) {
+  for (int i = 0; i < number; i++, rows += PADDED(count)) {
+    if (count % MAX_LANES || format > BFLOAT16) {
+      decode_row(rows, tensors[i], format, index, count);
+      continue;
+    }
+    // Pieces of a fixed size compile to a few vector moves, with no call and no remainder.
+    for (int at = 0; at < count; at += MAX_LANES)
+      decode_row(rows + at, tensors[i], format ? BFLOAT16 : FLOAT32, index + at, MAX_LANES);
+  }
 }
 
 void store_row(const float *row, void *tensor, Format format, ptrdiff_t index, int count) {

@@ -24,11 +24,15 @@ INLINE Floats decode_small_floats(Words top, Format format) {
   // A subnormal code has no leading one. Only for those codes is this less than `normal`.
   Floats least_normal = (Floats)((Words){0} + ((rebias + 1) << 23));
   Floats subnormal = multiply_add(normal, splat(2), -least_normal);
-  return (Floats)((Words)where(subnormal < normal, subnormal, normal) | (top & 0x80000000));
+  return (Floats)((Words)minimum(subnormal, normal) | (top & 0x80000000));
 }
 
 // Reads `count` elements, from `index` on, into a row that it pads with zeros.
 void load_row(float *row, const void *tensor, Format format, ptrdiff_t index, int count);
+
+// Does `load_row` for each of several tensors, into rows that follow each other.
+void load_rows(float *rows, const char *const *tensors, int number, Format format, ptrdiff_t index,
+               int count);
 
 // Writes `count` elements, from `index` on, rounded to nearest. FP8 saturates.
 void store_row(const float *row, void *tensor, Format format, ptrdiff_t index, int count);

@@ -2,7 +2,7 @@
 
 #include "formats.h"
 
-enum { PANEL = 32 };  // outputs; panels.py describes the layout
+enum { PANEL = 64, STRIP = 16 };  // outputs; panels.py describes the layout
 
 // library.py declares the same fields.
 typedef struct {

@@ -7,11 +7,13 @@
 typedef struct {
   Format dtype, kv_format;
   int tokens, heads, kv_heads, head_dim, pool_pages, page_size;
+  int is_by_head;  // whether a layer's KV is [2, kv_heads, slots, head_dim], and not by slot first
   const int32_t *positions, *slots, *page_starts, *pages;
 } Step;
 
-// Returns where one head's key or value begins in a layer's [2, slots, kv_heads, head_dim].
+// Returns where one head's key or value begins in a layer's KV.
 INLINE ptrdiff_t kv_index(const Step *step, bool is_value, ptrdiff_t slot, int kv_head) {
-  if (is_value) slot += (ptrdiff_t)step->pool_pages * step->page_size;
-  return (slot * step->kv_heads + kv_head) * step->head_dim;
+  ptrdiff_t slots = (ptrdiff_t)step->pool_pages * step->page_size;
+  ptrdiff_t row = step->is_by_head ? kv_head * slots + slot : slot * step->kv_heads + kv_head;
+  return (is_value * slots * step->kv_heads + row) * step->head_dim;
 }

@@ -10,7 +10,11 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -20,6 +24,7 @@
 #include <immintrin.h>
 #define INSTRUCTIONS "AVX-512"
 #define FUSED(a, b, c) _mm512_fmadd_ps(a, b, c)
+#define LESSER(a, b) _mm512_min_ps(a, b)
 enum { LANES = 16, TILE_ROWS = 12, TILE_VECTORS = 2 };
 #ifdef __AVX512BF16__
 #define DOT_BFLOAT16(a, b, c) _mm512_dpbf16_ps(c, (__m512bh)(a), (__m512bh)(b))
@@ -28,11 +33,13 @@ enum { LANES = 16, TILE_ROWS = 12, TILE_VECTORS = 2 };
 #include <immintrin.h>
 #define INSTRUCTIONS "AVX2"
 #define FUSED(a, b, c) _mm256_fmadd_ps(a, b, c)
+#define LESSER(a, b) _mm256_min_ps(a, b)
 enum { LANES = 8, TILE_ROWS = 6, TILE_VECTORS = 2 };
 #elif defined(__aarch64__)
 #include <arm_neon.h>
 #define INSTRUCTIONS "NEON"
 #define FUSED(a, b, c) vfmaq_f32(c, a, b)
+#define LESSER(a, b) vminq_f32(a, b)
 enum { LANES = 4, TILE_ROWS = 6, TILE_VECTORS = 4 };
 #ifdef __ARM_FEATURE_BF16_VECTOR_ARITHMETIC
 #define DOT_BFLOAT16(a, b, c) vbfdotq_f32(c, (bfloat16x8_t)(a), (bfloat16x8_t)(b))
@@ -40,6 +47,7 @@ enum { LANES = 4, TILE_ROWS = 6, TILE_VECTORS = 4 };
 #else
 #define INSTRUCTIONS "128-bit vectors"
 #define FUSED(a, b, c) ((a) * (b) + (c))
+#define LESSER(a, b) where((a) < (b), a, b)
 enum { LANES = 4, TILE_ROWS = 6, TILE_VECTORS = 2 };
 #endif
 
@@ -59,17 +67,30 @@ INLINE Floats splat(float x) { return x - (Floats){0}; }
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return FUSED(a, b, c); }
 
+// This is `multiply_add` for a tile's running sums. With only 16 registers, GCC would put some
+// results in their operands' registers, and then spill.
+INLINE Floats add_product(Floats sum, Floats a, Floats b) {
+#if defined(__AVX2__) && defined(__FMA__) && !defined(__AVX512F__)
+  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return multiply_add(a, b, sum);
+#endif
+}
+
 INLINE Floats where(Ints mask, Floats yes, Floats no) {
   return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
 }
 
-INLINE Floats maximum(Floats a, Floats b) { return where(a > b, a, b); }
+// These return NaN if `b` is NaN.
+INLINE Floats minimum(Floats a, Floats b) { return LESSER(a, b); }
+INLINE Floats maximum(Floats a, Floats b) { return -minimum(-a, -b); }
 
 // Returns e^x to within two units in the last place. Below 1e-30 it returns zero, since many CPUs
 // are slow on the subnormal numbers that would follow.
 INLINE Floats exponential(Floats x) {
   Ints is_zero = x < -69.0f;
-  x = where(x > 88.0f, splat(88.0f), x);
+  x = minimum(splat(88), x);
   // Adding 1.5 * 2^23 rounds x / ln 2 to an integer n, and leaves n in the low bits.
   Floats shifted = multiply_add(x, splat(1.44269504f), splat(0x1.8p23f));
   Floats n = shifted - 0x1.8p23f;
