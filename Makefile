@@ -5,13 +5,16 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 C_SOURCES := $(wildcard kernels/kvrelay_kernels/cpu/csrc/* tests/cpu/*/*.h)
 
-.PHONY: serve test chaos lint tools
+.PHONY: serve test test-gpu chaos lint tools
 
 serve: .venv/installed
 	exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
 
 test: .venv/installed-dev tools
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+
+test-gpu: .venv/installed-dev
+	$(BIN)/python -m tests.gpu.run $(ARGS)
 
 chaos: .venv/installed-dev tools
 	REQUIRE_TOOLS=1 $(BIN)/pytest -m chaos -s tests/cluster/test_chaos.py $(ARGS)

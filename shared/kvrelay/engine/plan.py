@@ -17,6 +17,7 @@ from kvrelay.protocol.messages import Role
 from kvrelay.transfer.exporter import outbox_bytes, window_bytes
 
 MIB = 2**20
+COMPILERS = "cc", "gcc", "clang"  # those that the CPU kernels look for
 # The CUDA context and cuBLAS's workspaces grow with the card. These sizes are estimates.
 SMALL_CARD_BYTES, SMALL_CARD_OVERHEAD_BYTES = 32 * GIB, 640 * MIB
 NCCL_BYTES = 512 * MIB
@@ -64,7 +65,7 @@ def plan_cpu(spec: WorkerSpec) -> WorkerPlan:
     options, config = spec.options, spec.model
     element_bytes = 4 if options.dtype in ("auto", "float32") else 2
     matrix_bytes = element_bytes
-    has_compiler = shutil.which((os.environ.get("CC", "").split() or ["cc"])[0]) is not None
+    has_compiler = any(map(shutil.which, os.environ.get("CC", "").split()[:1] or COMPILERS))
     if options.kernels == "cpu" or (options.kernels == "auto" and has_compiler):
         matrix_bytes = min(element_bytes, _checkpoint_element_bytes(config))
     weights = _copies(spec) * config.weight_bytes(matrix_bytes, options.quantization)
