@@ -21,5 +21,5 @@ def chosen_build():
     with pytest.MonkeyPatch.context() as patch:
         if flags := shlex.split(os.environ.get("TEST_CFLAGS", "")):
             built = library.load(flags)
-            patch.setattr("kvrelay_kernels.cpu.ops.native", lambda: built)
+            patch.setattr("kvrelay_kernels.cpu.library._built", lambda: built)
         yield

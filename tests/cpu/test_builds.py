@@ -64,7 +64,7 @@ def test_float32_has_the_same_bits_on_any_width_of_vector(tiny, monkeypatch):
         return runner.model.logits(runner.run([Span(prompt(600), 0, range(38))]))
 
     native, wide = logits(), library.load(EMULATED_AVX512)
-    monkeypatch.setattr("kvrelay_kernels.cpu.ops.native", lambda: wide)
+    monkeypatch.setattr("kvrelay_kernels.cpu.library._built", lambda: wide)
     assert wide.instructions() == b"AVX-512 with bfloat16"
     assert torch.equal(logits(), native)
 
@@ -117,7 +117,7 @@ def test_a_compilers_error_is_one_line(one_source):
 
 def test_with_no_compiler_torchs_ops_serve(llama, monkeypatch, caplog):
     monkeypatch.setenv("CC", "absent-cc")
-    monkeypatch.setattr(cpu, "native", library.native.__wrapped__)
+    monkeypatch.setattr(cpu, "native", library._built.__wrapped__)
     assert choose_hardware(make_spec(llama.folder)).backend == "torch"
     assert caplog.messages == [
         "using torch's slower ops: CC names absent-cc, which is missing; "

@@ -20,6 +20,7 @@ from kvrelay.models.storage import Storage
 from kvrelay.models.weights import Checkpoint
 from kvrelay.options import ClusterOptions
 from kvrelay.sharing import blocks as blocks_module
+from kvrelay.sharing import host
 from kvrelay.sharing.blocks import Blocks, SharedWeights
 from kvrelay.sharing.keeper import KeeperClient
 from kvrelay.transfer.outbox import HEADER_BYTES, Outbox, take
@@ -117,11 +118,34 @@ def test_a_mapping_needs_no_open_descriptor_and_no_os_memfd_create(keeper, monke
     assert torch.cat(mappings).tolist() == [1] * 160
 
 
+@pytest.mark.parametrize("size", [5, 2**20 + 1, 2**21, 2**21 + 1, 3 * 2**20 + 7])
+def test_weights_of_any_size_begin_on_a_huge_page_and_are_unmapped_after_use(keeper, size):
+    weight = torch.randint(256, (size,), dtype=torch.uint8)
+    blocks = connect(keeper)
+    blocks.give("weight", weight)
+    shared, private = blocks.find("weight", size), host.copy_to_huge_pages(weight)
+    assert torch.equal(shared, weight) and torch.equal(private, weight)
+    assert shared.data_ptr() % host.HUGE_PAGE_BYTES == 0
+    assert private is weight if size == 5 else private.data_ptr() % host.HUGE_PAGE_BYTES == 0
+
+    start = f"{shared.data_ptr():x}-"
+
+    def is_mapped():
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return any(line.startswith(start) and "memfd:kvrelay" in line for line in lines)
+
+    last_byte = shared[-1:]
+    del shared
+    assert is_mapped()
+    del last_byte
+    assert not is_mapped()
+
+
 @pytest.mark.parametrize("error", [OSError("no memfd"), StartupError("no memfd; advice")])
 def test_a_worker_that_cannot_share_warns_once_and_keeps_its_own(
     keeper, monkeypatch, caplog, error
 ):
-    monkeypatch.setattr(blocks_module, "_memfd_create", Mock(side_effect=error))
+    monkeypatch.setattr(host, "create", Mock(side_effect=error))
     shared, weight = SharedWeights(connect(keeper)), torch.ones(2**16)
     assert shared.keep(weight) is shared.keep(weight) is weight
     assert shared.nbytes == 0

@@ -5,6 +5,7 @@ arithmetic, and are the reference's.
 """
 
 from kvrelay_kernels.cpu.build import BuildError, compiler_version
+from kvrelay_kernels.cpu.graphs import NotRecordableError, capture
 from kvrelay_kernels.cpu.library import native
 from kvrelay_kernels.cpu.ops import (
     add_rms_norm,
@@ -25,8 +26,10 @@ from kvrelay_kernels.twins import apply_masks
 
 __all__ = [
     "BuildError",
+    "NotRecordableError",
     "add_rms_norm",
     "apply_masks",
+    "capture",
     "describe",
     "embed",
     "gather_pages",

@@ -2,8 +2,10 @@
 
 import ctypes
 from collections.abc import Sequence
+from contextvars import ContextVar
 from ctypes import c_bool, c_char_p, c_float, c_int, c_void_p
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -38,19 +40,44 @@ class StepStruct(ctypes.Structure):
     )
 
 
+class _Argument(ctypes.Union):
+    _fields_ = ("i", c_int), ("f", c_float), ("p", c_void_p)
+
+
+class CallStruct(ctypes.Structure):
+    _fields_ = ("op", c_int), ("arguments", _Argument * 9)
+
+
 _MATRIX, _STEP = ctypes.POINTER(MatrixStruct), ctypes.POINTER(StepStruct)
+# The ops of a forward pass come first, in the order of `Op` in replay.c.
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
+    "embed": (c_bool, [c_int, _MATRIX, c_int, c_int, c_void_p, c_void_p]),
     "linear": (None, [c_int, _MATRIX, c_int, c_int, *[c_void_p] * 3]),
-    "embed": (c_bool, [_MATRIX, c_int, c_int, c_void_p, c_void_p]),
     "mix_experts": (None, [c_int, _MATRIX, _MATRIX, *[c_int] * 3, c_bool, *[c_void_p] * 3]),
     "add_rms_norm": (None, [*[c_int] * 4, c_float, *[c_void_p] * 5]),
     "silu_and_multiply": (None, [*[c_int] * 4, c_void_p, c_void_p]),
     "rope_and_store": (None, [c_int, _STEP, c_float, *[c_void_p] * 5]),
     "paged_attention": (None, [c_int, _STEP, c_int, *[c_void_p] * 3]),
+    "replay": (c_bool, [c_int, c_int, ctypes.POINTER(CallStruct)]),
     "copy_pages": (c_bool, [c_int, c_bool, *[c_int] * 6, *[c_void_p] * 3]),
     "sample": (None, [*[c_int] * 3, *[c_void_p] * 5]),
     "instructions": (c_char_p, []),
 }
+_OPS = list(_SIGNATURES)[: list(_SIGNATURES).index("replay")]
+
+# While a forward pass is being recorded, this takes the calls in place of the library.
+recorder: ContextVar[Any] = ContextVar("recorder", default=None)
+
+
+def encode_call(op: str, arguments: Sequence[Any]) -> CallStruct:
+    """`arguments` are those after the number of threads. The result only points to any struct."""
+    call = CallStruct(_OPS.index(op))
+    for slot, kind, value in zip(call.arguments, _SIGNATURES[op][1][1:], arguments, strict=False):
+        if isinstance(value, ctypes.Structure):
+            slot.p = ctypes.addressof(value)
+        else:
+            setattr(slot, "p" if kind is c_void_p else "f" if kind is c_float else "i", value)
+    return call
 
 
 def load(flags: Sequence[str]) -> ctypes.CDLL:
@@ -62,7 +89,11 @@ def load(flags: Sequence[str]) -> ctypes.CDLL:
     return library
 
 
-@cache
 def native() -> ctypes.CDLL:
     """Returns the library for this processor. Raises BuildError."""
+    return recorder.get() or _built()
+
+
+@cache
+def _built() -> ctypes.CDLL:
     return load(build.native_flags())

@@ -54,7 +54,8 @@ def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
     count, (_, vocab_size, width), tokens = tokens.shape[0], matrix.shape, tokens.int()
     panels, out = lay_out(matrix, dtype), tokens.new_empty((count, width), dtype=dtype)
     ids = _address(tokens, torch.int32, count)
-    if not native().embed(panels.struct, FORMATS[dtype], count, ids, out.data_ptr()):
+    threads = get_num_threads()
+    if not native().embed(threads, panels.struct, FORMATS[dtype], count, ids, out.data_ptr()):
         raise IndexError(f"a token is outside the vocabulary of {vocab_size}")
     return out
 

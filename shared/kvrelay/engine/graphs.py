@@ -1,4 +1,4 @@
-"""CUDA graphs of the forward pass, one for each bucket of total tokens in a step.
+"""Graphs of the forward pass, one for each bucket of total tokens in a step.
 
 Lengths are read from device memory, so a bucket's graph serves any mix of sequences: decoding,
 prompt tails, or both. Sampling stays outside. In a small step even a launch that finds no work is a
@@ -19,6 +19,8 @@ from kvrelay_kernels.batch import BatchLayout, Ints, Launches, RaggedBatch
 
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, *range(48, 129, 16), *range(160, 257, 32), 320, 384, 448, 512)
 MAX_TRIMMED_TOKENS = 128
+# On CPU a row of padding costs as much as any other, so each size has a graph of its own.
+CPU_BUCKETS = tuple(range(1, 17))
 
 # Runs a forward pass over fixed buffers. Its result is valid until any graph's next replay.
 Replay = Callable[[], Tensor]

@@ -15,6 +15,7 @@ from kvrelay.models.storage import PLAIN, Storage
 from kvrelay.models.vision import VisionTower
 from kvrelay.models.weights import Checkpoint, RandomWeights, Weights
 from kvrelay.sharing.blocks import Blocks, SharedWeights
+from kvrelay.sharing.host import copy_to_huge_pages
 from kvrelay.sharing.keeper import KeeperClient
 from kvrelay_kernels import Backend, cpu, load_kernels
 
@@ -113,8 +114,9 @@ def load_model(spec: WorkerSpec, hardware: Hardware, shard: Shard = WHOLE) -> Lo
         )
     blocks = shared_blocks(spec, device)
     shared = blocks and SharedWeights(blocks)
+    keep_own = copy_to_huge_pages if hardware.backend == "cpu" else PLAIN.keep
     storage = Storage(
-        options.quantization, options.packed_scales, shared.keep if shared else PLAIN.keep
+        options.quantization, options.packed_scales, shared.keep if shared else keep_own
     )
     decoder = Decoder(spec.model, weights, load_kernels(hardware.backend), shard, storage)
     has_tower = spec.model.image_token is not None and shard.rank == 0

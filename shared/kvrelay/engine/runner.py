@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from kvrelay.engine.device import stage, upload
-from kvrelay.engine.graphs import BUCKETS, MAX_TRIMMED_TOKENS, Capture, StepGraphs
+from kvrelay.engine.graphs import BUCKETS, CPU_BUCKETS, MAX_TRIMMED_TOKENS, Capture, StepGraphs
 from kvrelay.engine.images import ImageRows
 from kvrelay.engine.scheduler import Chunk, S
 from kvrelay.models.decoder import Decoder, Embeddings
 from kvrelay.models.shard import width
 from kvrelay.models.vision import VisionTower
 from kvrelay.protocol.messages import Capacity, Fingerprint
+from kvrelay_kernels import cpu
 from kvrelay_kernels.batch import BatchLayout, RaggedBatch, Span, pack_step
 from kvrelay_kernels.tiles import USUAL_SMS
 
@@ -133,14 +134,22 @@ class ModelRunner:
     def capture_graphs(self, capture: Capture) -> None:
         """If a capture raises, the runner keeps no graph and runs every step eagerly."""
         self._graphs = None
+        # Decodes seldom need long tiles, so every bucket that they can fill has graphs without.
+        full_batch = next(
+            (each for each in BUCKETS if each >= self.capacity.sequences), BUCKETS[-1]
+        )
+        self._capture(capture, BUCKETS, max(full_batch, MAX_TRIMMED_TOKENS))
+
+    def capture_cpu_graphs(self) -> None:
+        """Raises `cpu.NotRecordableError` for a model that computes anything in torch."""
+        self._capture(cpu.capture, CPU_BUCKETS, max_trimmed_tokens=0)
+
+    def _capture(self, capture: Capture, buckets: Sequence[int], max_trimmed_tokens: int) -> None:
         sequences, step_tokens = self.capacity.sequences, self.capacity.step_tokens
         layouts = [
             BatchLayout.for_any_step(num_tokens, sequences, self._group, self._kv_heads, self._sms)
-            for num_tokens in sorted({min(bucket, step_tokens) for bucket in BUCKETS})
+            for num_tokens in sorted({min(bucket, step_tokens) for bucket in buckets})
         ]
-        # Decodes seldom need long tiles, so every bucket that they can fill has graphs without.
-        full_batch = next((bucket for bucket in BUCKETS if bucket >= sequences), BUCKETS[-1])
-        max_trimmed_tokens = max(full_batch, MAX_TRIMMED_TOKENS)
         self._graphs = StepGraphs(
             self._forward, capture, layouts, self._max_page_ids, self.device, max_trimmed_tokens
         )

@@ -1,6 +1,7 @@
 """From options to a warm model runner."""
 
 import logging
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -24,6 +25,7 @@ from kvrelay.models.shard import WHOLE, Shard
 from kvrelay.parallel.followers import Followers
 from kvrelay.parallel.leader import LeadRunner
 from kvrelay.protocol.messages import Capacity, Fingerprint
+from kvrelay_kernels import cpu
 
 __all__ = ["DTYPES", "start_runner"]
 
@@ -63,6 +65,9 @@ def _start_runner(spec: WorkerSpec, pool_tokens: int | None) -> ModelRunner:
     runner.warm_up()
     if device.type == "cuda" and backend == "triton" and options.cuda_graphs:
         _capture_graphs(runner)
+    if backend == "cpu" and ranks == 1 and not kv_only:
+        with suppress(cpu.NotRecordableError):  # its steps give the same bits, a little later
+            runner.capture_cpu_graphs()
     return runner
 
 

@@ -1,6 +1,5 @@
 """Named blocks of one device's memory, as tensors of bytes."""
 
-import ctypes
 import itertools
 import logging
 import os
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from kvrelay.engine.device import Fence
 from kvrelay.errors import StartupError, cause_of
-from kvrelay.sharing import cuda
+from kvrelay.sharing import cuda, host
 from kvrelay.sharing.keeper import KeeperClient
 
 logger = logging.getLogger(__name__)
@@ -23,7 +22,6 @@ SHARING_ERRORS = StartupError, MemoryError, OSError, RuntimeError
 MIN_SHARED_BYTES = 2 * 2**20  # a GPU rounds every block up to this
 MIN_SHARED_CPU_BYTES = 64 * 2**10
 COMPARED_BYTES = 16 * 2**20  # bounds the temporary that a comparison makes
-_MFD_CLOEXEC = 1
 
 
 class Blocks:
@@ -47,6 +45,8 @@ class Blocks:
     def give(self, name: str, contents: Tensor) -> None:
         """It is filled before anyone can find it, so a death midway leaves nothing half written."""
         with self._created(contents.nbytes) as (descriptor, block):
+            if block.is_cpu:
+                host.use_huge_pages(block, is_new=True)
             block.copy_(contents)
             Fence(self._device).wait()
             self._keeper.give(f"{self.place} {contents.nbytes} {name}", descriptor)
@@ -59,11 +59,7 @@ class Blocks:
 
     @contextmanager
     def _created(self, nbytes: int) -> Iterator[tuple[int, Tensor]]:
-        if self._gpu is None:
-            descriptor = _memfd_create()
-            os.ftruncate(descriptor, nbytes)
-        else:
-            descriptor = cuda.create(nbytes, self._gpu)
+        descriptor = host.create(nbytes) if self._gpu is None else cuda.create(nbytes, self._gpu)
         try:
             yield descriptor, self._map(descriptor, nbytes, writable=True)
         finally:
@@ -71,9 +67,7 @@ class Blocks:
 
     def _map(self, descriptor: int, nbytes: int, *, writable: bool) -> Tensor:
         if self._gpu is None:
-            # Unlike Python's mmap, torch keeps no descriptor open for each mapping.
-            path = f"/proc/self/fd/{descriptor}"
-            return torch.from_file(path, shared=True, size=nbytes, dtype=torch.uint8, device="cpu")
+            return host.map_block(descriptor, nbytes)
         torch.cuda.current_stream().query()  # gives this thread the device's context
         mapping = cuda.Mapping(descriptor, nbytes, self._gpu, writable=writable)
         return torch.as_tensor(mapping, device=torch.device("cuda", self._gpu))
@@ -130,14 +124,6 @@ def _same_bytes(shared: Tensor, own: Tensor) -> bool:
     word = torch.int64 if is_aligned else torch.uint8
     slices = zip(shared.split(COMPARED_BYTES), own.split(COMPARED_BYTES), strict=True)
     return all(torch.equal(theirs.view(word), ours.view(word)) for theirs, ours in slices)
-
-
-def _memfd_create() -> int:
-    """The size of /dev/shm does not limit a memfd. conda-forge's Python has no os.memfd_create."""
-    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"kvrelay", _MFD_CLOEXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
-    return descriptor
 
 
 def _uuid(gpu: int) -> str:

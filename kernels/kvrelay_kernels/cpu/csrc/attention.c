@@ -10,7 +10,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "step.h"
+#include "ops.h"
 #include "threads.h"
 
 enum {
@@ -305,7 +305,6 @@ static int plan_prefixes(const Job *job, Tile *tiles, int count, Tile *prefixes)
   return found;
 }
 
-// `queries` and `out` are [tokens, heads, head_dim]. A `window` of 0 is no limit.
 void paged_attention(int threads, const Step *step, int window, const void *queries, const void *kv,
                      void *out) {
   int heads = step->kv_heads, group = step->heads / heads;

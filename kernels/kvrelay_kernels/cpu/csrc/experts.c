@@ -2,8 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "layers.h"
-#include "matmul.h"
+#include "ops.h"
 #include "threads.h"
 
 typedef struct {
@@ -51,7 +50,6 @@ static void mix_token(const void *data, int token) {
   store_row(sum, job->out, job->dtype, (ptrdiff_t)token * width, width);
 }
 
-// `x` and `out` are [tokens, width], and `logits` is [tokens, experts].
 void mix_experts(int threads, const Matrix *gate_up, const Matrix *down, Format dtype, int tokens,
                  int top_k, bool normalize, const void *x, const float *logits, void *out) {
   int experts = gate_up->experts, pairs = tokens * top_k;

@@ -1,9 +1,7 @@
 // The row-wise ops between a layer's products. A task is one token.
-#include "layers.h"
-
 #include <math.h>
 
-#include "step.h"
+#include "ops.h"
 #include "threads.h"
 
 // Less work than this is done sooner than it is handed to another thread.
@@ -39,7 +37,6 @@ static void norm_token(const void *data, int token) {
   store_row(row, job->out, job->dtype, at, width);
 }
 
-// With no `residual`, `total` is not written.
 void add_rms_norm(int threads, Format dtype, int rows, int width, float eps, const void *x,
                   const void *residual, const void *weight, void *out, void *total) {
   float weights[PADDED(width)];
@@ -108,7 +105,6 @@ static void rotate_token(const void *data, int token) {
   }
 }
 
-// `qkv` is [tokens, heads + 2 * kv_heads, head_dim], and `cos_sin` is [positions, 2, head_dim / 2].
 void rope_and_store(int threads, const Step *step, float eps, const void *qkv, const void *qk_norm,
                     const float *cos_sin, void *kv, void *queries) {
   Rotation job = {step, eps, qkv, qk_norm, cos_sin, kv, queries};

@@ -6,6 +6,7 @@
 
 #include <stdlib.h>
 
+#include "ops.h"
 #include "threads.h"
 
 enum {
@@ -324,18 +325,30 @@ void linear(int threads, const Matrix *matrix, Format dtype, int rows, const voi
   multiply(threads, &(Product){&first, dtype, x, bias, out, .starts = (int[]){0, rows}});
 }
 
-// Copies out the rows of a plain matrix that `tokens` name. Returns false if one is not a row.
-bool embed(const Matrix *matrix, Format dtype, int count, const int32_t *tokens, void *out) {
-  int length = PADDED(matrix->inputs) / inputs_per_word(matrix->format);
+typedef struct {
+  const Matrix *matrix;
+  Format dtype;
+  const int32_t *tokens;
+  void *out;
+} Lookup;
+
+static void embed_token(const void *data, int index) {
+  const Lookup *job = data;
+  const Matrix *matrix = job->matrix;
+  int token = job->tokens[index], length = PADDED(matrix->inputs) / inputs_per_word(matrix->format);
   uint32_t words[length];
   float row[PADDED(matrix->inputs)];
-  for (ptrdiff_t i = 0; i < count; i++) {
+  const uint32_t *strip = matrix->words + (ptrdiff_t)(token / STRIP) * length * STRIP;
+  for (int word = 0; word < length; word++) words[word] = strip[word * STRIP + token % STRIP];
+  load_row(row, words, matrix->format, 0, matrix->inputs);
+  store_row(row, job->out, job->dtype, (ptrdiff_t)index * matrix->inputs, matrix->inputs);
+}
+
+bool embed(int threads, const Matrix *matrix, Format dtype, int count, const int32_t *tokens,
+           void *out) {
+  for (int i = 0; i < count; i++)
     if (tokens[i] < 0 || tokens[i] >= matrix->outputs) return false;
-    const uint32_t *strip = matrix->words + (ptrdiff_t)(tokens[i] / STRIP) * length * STRIP;
-    for (int word = 0; word < length; word++) words[word] = strip[word * STRIP + tokens[i] % STRIP];
-    load_row(row, words, matrix->format, 0, matrix->inputs);
-    store_row(row, out, dtype, i * matrix->inputs, matrix->inputs);
-  }
+  parallel_for(threads, count, embed_token, &(Lookup){matrix, dtype, tokens, out});
   return true;
 }
 
