@@ -153,7 +153,8 @@ def test_every_op_is_compared(job, monkeypatch):
     for family in FAMILIES:
         list(kernels.compare_with_reference(job, family))
     reached_through_linear = {"lay_out", "quantized_matmul"}
-    assert called == {name for name in vars(Kernels) if name[0] != "_"} - reached_through_linear
+    ops = {name for name in vars(Kernels) if name[0] != "_"} - {"new_pool"}  # it computes nothing
+    assert called == ops - reached_through_linear
 
 
 @pytest.mark.parametrize("wrong", [1.01, math.nan])

@@ -79,6 +79,11 @@ def test_weights_are_held_in_16_bits_only_if_that_changes_none(stored):
     assert torch.equal(cpu.linear(torch.eye(70), panels), weights[0].T)
 
 
+def test_a_rank_may_hold_no_rows_of_a_matrix():
+    empty = cpu.lay_out(Matrix.plain(torch.empty(1, 0, 96)), torch.float32)
+    assert empty.weights().shape == (1, 0, 96)
+
+
 def test_weights_that_begin_in_the_middle_of_a_word():
     weights = torch.randn(1 + 32 * 16).bfloat16()[1:].view(1, 32, 16)
     assert torch.equal(cpu.lay_out(Matrix.plain(weights), torch.float32).weights(), weights)

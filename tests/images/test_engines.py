@@ -145,7 +145,8 @@ def test_a_step_runs_few_tiles_and_streams_go_on_meanwhile(idefics):
         pair.deliver()
         assert tiles_run(pair) == (0, 2 * step)
         assert len(pair.tokens(stream)) == 1 + step
-        assert pair.decode.runner.model.layers_run == layers + 4  # the tower's count as progress
+        # The tower's two layers count as progress, and on CPU they run for each tile in turn.
+        assert pair.decode.runner.model.layers_run == layers + 2 + 2 * 2
 
 
 @pytest.mark.parametrize("hand_off", [False, True])

@@ -85,4 +85,4 @@ def withholds():
     def delay(then):
         return lambda frame: (print("withheld a frame", flush=True), released.wait(), then(frame))
 
-    Copier.to_frame = lambda copier, data, then: to_frame(copier, data, delay(then))
+    Copier.to_frame = lambda copier, data, then, fail: to_frame(copier, data, delay(then), fail)

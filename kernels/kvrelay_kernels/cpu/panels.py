@@ -62,7 +62,9 @@ def lay_out(matrix: Matrix, dtype: torch.dtype) -> Panels:
         rows = F.pad(rows, (0, 0, 0, -outputs % PANEL))
     if rows.data_ptr() % 4:  # a tensor in a mapped file may begin in the middle of a word
         rows = rows.clone()
-    words = rows.view(torch.int32).unflatten(1, (-1, STRIP)).transpose(2, 3).contiguous()
+    words = rows.view(torch.int32).unflatten(1, (-1, STRIP)).transpose(2, 3)
+    # `contiguous` would keep the strides of a matrix with no rows, as most ranks' embedding is.
+    words = words.clone(memory_format=torch.contiguous_format)
     values = words.view(rows.dtype).unflatten(3, (STRIP, -1))
     scales = _by_panel(matrix.scales, PANEL // 2 if matrix.scale_layout == "offsets" else PANEL)
     zeros = _by_panel(matrix.zeros, PANEL)

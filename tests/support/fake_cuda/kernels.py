@@ -18,7 +18,7 @@ WRITTEN = {"rope_and_store": 1, "scatter_pages": 0, "apply_masks": 0}
 
 
 class FakeTritonOps:
-    lay_out = staticmethod(twins.lay_out)
+    lay_out, new_pool = staticmethod(twins.lay_out), staticmethod(twins.new_pool)
 
     def __getattr__(self, name):
         return partial(_launch, name, getattr(twins, name))
