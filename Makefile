@@ -5,12 +5,12 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 C_SOURCES := $(wildcard kernels/kvrelay_kernels/cpu/csrc/* tests/cpu/*/*.h)
 
-.PHONY: serve test test-gpu chaos lint tools
+.PHONY: serve test test-gpu chaos lint tools bytecode
 
-serve: .venv/installed
+serve: bytecode
 	exec $(BIN)/kvrelay serve $(MODEL) $(ARGS)
 
-test: .venv/installed-dev tools
+test: .venv/installed-dev tools bytecode
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 test-gpu: .venv/installed-dev
@@ -21,6 +21,11 @@ chaos: .venv/installed-dev tools
 
 tools: .venv/installed-dev
 	tests/get-tools .venv/tools
+
+# An editable install compiles nothing. Where Python may not cache bytecode itself, as in many
+# containers, every process would then spend a second on it.
+bytecode: .venv/installed
+	@$(BIN)/python -m compileall -q kernels shared services
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -17,9 +17,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import kvrelay
-from kvrelay_cli.bench.command import bench
-from kvrelay_cli.bench.options import Limits, OutputOptions, RequestOptions, Shape
-from kvrelay_cli.bench.results import Result
+from kvrelay_cli.commands.bench.command import bench
+from kvrelay_cli.commands.bench.options import Limits, OutputOptions, RequestOptions, Shape
+from kvrelay_cli.commands.bench.results import Result
 from kvrelay_cli.remote import RemoteOptions
 
 WORKLOADS = {

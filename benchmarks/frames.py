@@ -15,9 +15,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from kvrelay.net.sockets import SocketManager
 from kvrelay.protocol.messages import (
+    Ack,
     EndFetch,
-    Landed,
     Lane,
     Message,
     Pages,
@@ -25,10 +26,9 @@ from kvrelay.protocol.messages import (
     PeerGone,
     Stripe,
 )
-from kvrelay.protocol.switchboard import Switchboard
-from kvrelay.transfer.courier import Courier
-from kvrelay.transfer.exporter import frame_bytes
-from kvrelay.transfer.lanes import LANES
+from kvrelay.transfer.flow_control import frame_bytes
+from kvrelay.transfer.transport import KvTransport
+from kvrelay.transfer.zmq import LANES
 
 WINDOW_FRAMES = 8
 
@@ -40,29 +40,29 @@ class End:
 
         loop = asyncio.get_running_loop()
         self.inbox: asyncio.Queue[tuple[Peer, Message | PeerGone]] = asyncio.Queue()
-        self.switchboard = Switchboard(self._receive, threads=LANES)
-        self.courier = Courier(self.switchboard, on_frame, lambda *_: None)
-        self.courier.equip(device, None, "", 0)
+        self.sockets = SocketManager(self._receive, threads=LANES)
+        self.transport = KvTransport(self.sockets, on_frame, lambda *_: None)
+        self.transport.equip(device, None, "", 0)
 
     def _receive(self, peer: Peer, message: Message | PeerGone, frame: memoryview | None) -> None:
         if isinstance(message, Lane | Stripe):
-            self.courier.receive(peer, message, frame)
+            self.transport.receive(peer, message, frame)
         else:
             self.inbox.put_nowait((peer, message))
 
 
 async def receive(device: torch.device, endpoint: str) -> None:
-    end = End(device, lambda peer, pages: end.switchboard.send(peer, Landed(0, pages.first_page)))
-    end.courier.lanes.dial(endpoint)
+    end = End(device, lambda peer, pages: end.sockets.send(peer, Ack(0, pages.first_page)))
+    end.transport.lanes.dial(endpoint)
     for _ in range(WINDOW_FRAMES):
-        end.switchboard.send(endpoint, Landed(0, 0))
+        end.sockets.send(endpoint, Ack(0, 0))
     await end.inbox.get()
-    end.switchboard.close()
+    end.sockets.close()
 
 
 async def hold(device: torch.device, gib: int) -> None:
     end = End(device, lambda *_: None)
-    endpoint = end.switchboard.listen("127.0.0.1")
+    endpoint = end.sockets.listen("127.0.0.1")
     command = "-m", "benchmarks.frames", "--device", device.type, "--receive-from", endpoint
     receiver = await asyncio.create_subprocess_exec(sys.executable, *command)
     size = frame_bytes(device.type)
@@ -72,14 +72,14 @@ async def hold(device: torch.device, gib: int) -> None:
     for number in range(warm + frames + 1):
         peer, _ = await end.inbox.get()
         times.append(time.perf_counter())
-        end.courier.send_pages(peer, Pages(0, number, 1, 0), data)
+        end.transport.send_pages(peer, Pages(0, number, 1, 0), data)
     rate = frames * size / (times[-1] - times[warm])
     print(f"{rate / 1e9:.2f} GB/s over {LANES} lanes, {device.type} to {device.type}")
     for _ in range(WINDOW_FRAMES):
         await end.inbox.get()
-    end.switchboard.send(peer, EndFetch(0))
+    end.sockets.send(peer, EndFetch(0))
     await receiver.wait()
-    end.switchboard.close()
+    end.sockets.close()
 
 
 def main() -> None:

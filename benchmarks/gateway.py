@@ -30,14 +30,14 @@ import psutil  # type: ignore[import-untyped]
 from tokenizers import Tokenizer
 
 from benchmarks.gateway_peers import POOL_TOKENS, Connection, DecodeStandIn, StandIn
+from kvrelay.net.addresses import LOOPBACK
+from kvrelay.net.auth import Credentials
 from kvrelay.options import GPU_PAGE_SIZE, ClusterOptions, GatewayOptions
-from kvrelay.protocol.addresses import LOOPBACK
-from kvrelay.protocol.auth import Credentials
 from kvrelay.protocol.messages import Fingerprint
-from kvrelay_cli.child import Launch
-from kvrelay_cli.models import prepare_model
-from kvrelay_cli.process import ENVIRONMENT
-from kvrelay_cli.secret import new_secret
+from kvrelay_cli.commands.secret import new_secret
+from kvrelay_cli.launcher.child import Launch
+from kvrelay_cli.launcher.models import prepare_model
+from kvrelay_cli.launcher.process import ENVIRONMENT
 from kvrelay_gateway.spec import GatewaySpec
 
 PROSE = Path(__file__).parents[1] / "LICENSE"
@@ -85,7 +85,7 @@ async def started(model: str, page_size: int) -> AsyncIterator[Rig]:
     )
     orders, their_end = socket.socketpair()
     process = subprocess.Popen(
-        [sys.executable, "-m", "kvrelay_cli.child", "gateway"],
+        [sys.executable, "-m", "kvrelay_cli.launcher.child", "gateway"],
         stdin=their_end.fileno(),
         stderr=subprocess.DEVNULL,  # it logs a line for each request
         pass_fds=(spec.http_fd, spec.directory_fd, spec.ready_fd),

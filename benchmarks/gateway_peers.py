@@ -8,9 +8,10 @@ from collections import deque
 from collections.abc import Callable
 
 from kvrelay.directory.embedded import announce_forever
-from kvrelay.engine.presence import Presence
-from kvrelay.protocol.addresses import LOOPBACK
-from kvrelay.protocol.auth import Credentials
+from kvrelay.kvcache.hashing import page_hashes, token_array
+from kvrelay.net.addresses import LOOPBACK
+from kvrelay.net.auth import Credentials
+from kvrelay.net.sockets import SocketManager
 from kvrelay.protocol.messages import (
     Announce,
     Booked,
@@ -29,8 +30,7 @@ from kvrelay.protocol.messages import (
     Update,
     Updates,
 )
-from kvrelay.protocol.switchboard import Switchboard
-from kvrelay.radix.names import page_names, token_array
+from kvrelay.worker.heartbeat import Heartbeat
 
 HEARTBEAT_SECONDS = 0.2
 POOL_TOKENS = 463_296  # of Llama-8B on an H100
@@ -44,31 +44,31 @@ class StandIn:
         self._page_size = fingerprint.page_size
         capacity = Capacity(POOL_TOKENS // self._page_size, 1024, 2048, 128)
         self._status = Status("ready", fingerprint=fingerprint, capacity=capacity)
-        self._switchboard = Switchboard(self._receive, credentials)
-        self._presence = Presence(self._switchboard.send, lambda: self._status)
+        self._sockets = SocketManager(self._receive, credentials)
+        self._heartbeat = Heartbeat(self._sockets.send, lambda: self._status)
         self._prompts: deque[list[bytes]] = deque()
 
     async def run(self, directory: str) -> None:
-        endpoint = self._switchboard.listen(LOOPBACK)
+        endpoint = self._sockets.listen(LOOPBACK)
         me = Announce(self._role, self._role, "here", os.getpid(), endpoint, None, time.time())
         announcing = asyncio.create_task(announce_forever(directory, me, self._credentials))
         try:
             while True:
-                self._presence.send_heartbeats()
+                self._heartbeat.send_heartbeats()
                 await asyncio.sleep(HEARTBEAT_SECONDS)
         finally:
             announcing.cancel()
-            self._switchboard.close()
+            self._sockets.close()
 
     def store(self, names: list[bytes]) -> None:
-        feed = self._presence.feed
+        feed = self._heartbeat.feed
         self._prompts.append(names)
         is_full = (len(feed) + len(names)) * self._page_size > POOL_TOKENS
         feed.record(CacheChanges(names, self._prompts.popleft() if is_full else []))
 
     def _receive(self, peer: Peer, message: Message | PeerGone, _: memoryview | None) -> None:
         if isinstance(message, Hello | Booked | PeerGone):
-            self._presence.handle(peer, message)
+            self._heartbeat.handle(peer, message)
 
 
 class DecodeStandIn(StandIn):
@@ -85,7 +85,7 @@ class DecodeStandIn(StandIn):
     def step(self) -> None:
         tokens = random.choices(self._text, k=len(self._left))
         updates = list(map(self._next, list(self._left), tokens))
-        self._switchboard.send(self._gateway, Updates(updates))
+        self._sockets.send(self._gateway, Updates(updates))
 
     def _next(self, id: int, token: int) -> Update:
         update = Update(id, [token], origins=[Origin.SAMPLED])
@@ -98,13 +98,13 @@ class DecodeStandIn(StandIn):
     def _receive(self, peer: Peer, message: Message | PeerGone, frame: memoryview | None) -> None:
         if not isinstance(message, Generate):
             return super()._receive(peer, message, frame)
-        names = page_names(message.root, token_array(message.tokens), self._page_size)
+        names = page_hashes(message.root, token_array(message.tokens), self._page_size)
         self._prefill.store(names)
         self.store(names)
         self._gateway, self._left[message.id] = peer, message.sampling.max_tokens
         update = self._next(message.id, self._text[0])
         update.prompt = PromptReport(0, len(names) * self._page_size, None, {}, message.prefill)
-        return self._switchboard.send(peer, Updates([update]))
+        return self._sockets.send(peer, Updates([update]))
 
 
 class Connection(asyncio.Protocol):

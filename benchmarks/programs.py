@@ -15,7 +15,7 @@ import kvrelay as sgl
 from examples.essay_judge import ESSAY, judge
 from examples.few_shot import answer
 from examples.tree_of_thought import think
-from kvrelay.radix.names import count_held, page_names, reusable_pages, token_array
+from kvrelay.kvcache.hashing import count_held, page_hashes, reusable_pages, token_array
 
 Json = dict[str, Any]
 
@@ -68,7 +68,7 @@ def hit_rates(calls: list[tuple[Json, Any]], page_size: int) -> tuple[float, flo
         for each in reply if isinstance(reply, list) else [reply]:
             prompt, meta = each["input_ids"], each["meta_info"]
             # The last token of a reply is never run, and the first that is scored needs logits.
-            names = page_names(b"", token_array(prompt + each["output_ids"][:-1]), page_size)
+            names = page_hashes(b"", token_array(prompt + each["output_ids"][:-1]), page_size)
             reusable = reusable_pages(
                 len(prompt) - len(meta.get("input_token_logprobs", ())), page_size
             )

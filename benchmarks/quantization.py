@@ -20,11 +20,11 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoTokenizer
 
+from kvrelay.config.worker import WorkerSpec
 from kvrelay.engine.runner import ModelRunner
-from kvrelay.engine.spec import WorkerSpec
-from kvrelay.engine.startup import start_runner
 from kvrelay.options import EngineOptions, Quantization
-from kvrelay_cli.models import prepare_model
+from kvrelay.worker.startup import start_runner
+from kvrelay_cli.launcher.models import prepare_model
 from kvrelay_kernels.batch import Span
 
 FORMATS: dict[str, tuple[Quantization | None, bool]] = {

@@ -16,10 +16,10 @@ from benchmarks.simulated_cluster import (
     SimulatedCluster,
 )
 from kvrelay.errors import StartupError
+from kvrelay.kvcache.hashing import page_hashes, token_array
 from kvrelay.options import GPU_PAGE_SIZE, GatewayOptions
 from kvrelay.protocol.messages import Role, Sampling
-from kvrelay.radix.names import page_names, token_array
-from kvrelay_cli.bench.trace import BLOCK_TOKENS, Line, read_trace
+from kvrelay_cli.commands.bench.trace import BLOCK_TOKENS, Line, read_trace
 from kvrelay_gateway.scheduling.dispatcher import Dispatcher
 from kvrelay_gateway.scheduling.job import Job
 from kvrelay_gateway.scheduling.routing import MAX_BACKLOG_STEPS, Route, choose_route, has_room
@@ -53,7 +53,7 @@ def make_jobs(lines: Sequence[Line], page_size: int) -> list[Job]:
         for block in line.hash_ids:
             prompt += token_array([block]) * BLOCK_TOKENS
         del prompt[line.input_length :]
-        names = [known.setdefault(name, name) for name in page_names(b"", prompt, page_size)]
+        names = [known.setdefault(name, name) for name in page_hashes(b"", prompt, page_size)]
         sampling = Sampling(max_tokens=max(1, line.output_length))
         jobs.append(
             Job(prompt=prompt, root=b"", names=names, page_size=page_size, sampling=sampling)

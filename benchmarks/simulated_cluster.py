@@ -13,9 +13,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
+from kvrelay.kvcache.offload import OffloadingCache
+from kvrelay.kvcache.radix import Lease
 from kvrelay.protocol.messages import Announce, Capacity, Role, Status
-from kvrelay.radix.cache import Lease
-from kvrelay.radix.spilling import SpillingCache
 from kvrelay_gateway.scheduling.dispatcher import Dispatcher
 from kvrelay_gateway.scheduling.job import Job
 from kvrelay_gateway.scheduling.routing import Route
@@ -58,7 +58,7 @@ class Request:
 @dataclass(eq=False)
 class Worker:
     view: WorkerView
-    cache: SpillingCache
+    cache: OffloadingCache
     waiting: deque[Request] = field(default_factory=deque)
     fetching: list[Request] = field(default_factory=list)
     streams: list[Request] = field(default_factory=list)
@@ -94,7 +94,7 @@ class SimulatedCluster:
                 )
                 dispatcher.workers[name] = view
                 self.workers[view] = Worker(
-                    view, SpillingCache(capacity.pages, host_pages, _NoStore())
+                    view, OffloadingCache(capacity.pages, host_pages, _NoStore())
                 )
 
     def run(self, jobs: list[Job]) -> list[Request]:

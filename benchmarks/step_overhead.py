@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from kvrelay.engine.runner import ModelRunner
-from kvrelay.engine.startup import start_runner
 from kvrelay.options import GPU_PAGE_SIZE, DecodeOptions, EngineOptions
 from kvrelay.protocol.messages import Generate, Message, Pages, Peer, Sampling, encode
-from kvrelay_cli.models import prepare_worker
+from kvrelay.worker.startup import start_runner
+from kvrelay_cli.launcher.models import prepare_worker
 from kvrelay_decode.engine import DecodeEngine
 
 STEPS = 200
@@ -34,7 +34,7 @@ class Encoder:
 
 def milliseconds_a_step(runner: ModelRunner, batch: int, context: int, shared: int) -> float:
     engine, rng = DecodeEngine(runner, Encoder(), 30), random.Random(0)
-    engine.steps_ahead = True
+    engine.overlap_scheduling = True
     words = range(runner.config.vocab_size)
     prefixes = [rng.choices(words, k=shared) for _ in range(8)]
     for id in range(batch):

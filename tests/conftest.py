@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from kvrelay_cli.check.hand_off import FALLBACK
+from kvrelay_cli.commands.check.hand_off import FALLBACK
 from tests.support import fake_cuda
 
 OPTIONAL = {"compressed_tensors", "jsonschema", "matplotlib", "openai", "playwright"}

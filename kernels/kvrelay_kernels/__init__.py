@@ -1,6 +1,6 @@
-"""The ops that prefill and decode run: Triton kernels, compiled CPU kernels, and torch twins.
+"""The ops that prefill and decode run: Triton kernels, compiled CPU kernels, and reference ops.
 
-The twins are the reference that the kernels are tested against, and run wherever torch does.
+The reference ops are plain torch. The kernels are tested against them, and they run anywhere.
 """
 
 from collections.abc import Sequence
@@ -10,20 +10,21 @@ from typing import Literal, Protocol, cast
 import torch
 from torch import Tensor
 
+import kvrelay_compat  # noqa: F401  (adds the names of earlier releases)
 from kvrelay_kernels.batch import RaggedBatch, SamplingBatch
-from kvrelay_kernels.matrix import Matrix
+from kvrelay_kernels.matrix import PackedWeight
 
 Backend = Literal["triton", "cpu", "torch"]
 
 
 class Kernels(Protocol):
-    """What every back end provides.
+    """Every back end provides these ops.
 
     The KV pool is `[layers, 2, pages, page_size, kv_heads, head_dim]`, keys before values.
     A `kv` argument is one layer of it.
     """
 
-    def lay_out(self, matrix: Matrix, dtype: torch.dtype) -> Matrix:
+    def lay_out(self, matrix: PackedWeight, dtype: torch.dtype) -> PackedWeight:
         """Returns the matrix as this back end reads it best, for activations of `dtype`.
 
         A plain matrix may come in a narrower dtype. Only this back end can use the result.
@@ -32,10 +33,10 @@ class Kernels(Protocol):
     def new_pool(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         """Returns an unfilled KV pool, with the strides that this back end reads best."""
 
-    def embed(self, tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    def embed(self, tokens: Tensor, matrix: PackedWeight, dtype: torch.dtype) -> Tensor:
         """Returns `[tokens, inputs]`: the row of a plain stack of one that each token names."""
 
-    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, matrix: PackedWeight, bias: Tensor | None = None) -> Tensor:
         """Returns `x`, which is `[rows, inputs]`, times the transpose of a stack of one."""
 
     def add_rms_norm(
@@ -66,15 +67,15 @@ class Kernels(Protocol):
     def silu_and_multiply(self, gate_up: Tensor) -> Tensor:
         """SiLU of each row's first half, times its second half."""
 
-    def quantized_matmul(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def quantized_matmul(self, x: Tensor, matrix: PackedWeight) -> Tensor:
         """`x` times the transpose of a stack of one. Raises ValueError for a wrong layout."""
 
     def mix_experts(
         self,
         x: Tensor,
         logits: Tensor,
-        gate_up: Matrix,
-        down: Matrix,
+        gate_up: PackedWeight,
+        down: PackedWeight,
         top_k: int,
         normalize: bool,
         slots: Tensor | None = None,
@@ -89,7 +90,7 @@ class Kernels(Protocol):
         """Copies pages out as `[pages, layers, 2, page_size, kv_heads, head_dim]`."""
 
     def scatter_pages(self, pool: Tensor, pages: Tensor, data: Tensor) -> None:
-        """The inverse of `gather_pages`."""
+        """Undoes `gather_pages`."""
 
     def apply_masks(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         """Sets row `rows[i]` to minus infinity where a token's bit in int32 `masks[i]` is 0."""
@@ -108,17 +109,19 @@ def load_kernels(backend: Backend) -> Kernels:
         from kvrelay_kernels import cpu
 
         return cpu
-    from kvrelay_kernels import twins
 
-    return twins
+    from kvrelay_kernels import reference
+
+    return reference
 
 
 def complete(kernels: Kernels) -> Kernels:
-    """Lets a back end that does not lay out weights run, on the reference's dense products."""
+    """Gives a back end the reference's version of each op that it lacks, so that it can run."""
     if hasattr(kernels, "lay_out"):
         return kernels
-    from kvrelay_kernels import twins
 
-    ops = {name: getattr(kernels, name, getattr(twins, name)) for name in twins.__all__}
+    from kvrelay_kernels import reference
+
+    ops = {name: getattr(kernels, name, getattr(reference, name)) for name in reference.__all__}
     ops["mix_experts"] = lambda *given, slots=None: kernels.mix_experts(*given)
     return cast(Kernels, SimpleNamespace(**ops))

@@ -2,6 +2,14 @@
 
 A step is packed into one int32 array, so that it reaches the device in one copy. The Triton
 kernels read every length from that array, which lets one CUDA graph serve any step that fits.
+
+For example, with pages of 4 tokens, take a decode at position 5 whose pages are 7 and 2, and then a
+new prompt of three tokens whose page is 9. A token's slot is its page times 4, plus its offset:
+
+    positions    5   0   1   2
+    slots        9  36  37  38
+    page_starts  0   2   2   2      where each token's sequence begins in `pages`
+    pages        7   2   9
 """
 
 from array import array
@@ -16,12 +24,12 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvrelay_kernels.splits import MOST_SPLITS
 from kvrelay_kernels.tiles import (
     LONG,
     LONG_TILE_ROWS,
     MAX_NESTING,
     MIN_SHARED_KEYS,
-    MOST_SPLITS,
     RANGE_FIELDS,
     SHORT,
     SHORT_TILE_ROWS,
@@ -218,7 +226,7 @@ def pack_step(
     cached_pages = {}
     for index, (tokens, start, pages) in enumerate(spans):
         query_len, page_start = len(tokens), len(all_pages)
-        sequences.append((len(all_tokens), query_len, start + query_len, page_start))
+        sequences.append(Queries(len(all_tokens), query_len, start + query_len, page_start))
         all_tokens += tokens
         all_pages.extend(pages)
         if start >= MIN_SHARED_KEYS:

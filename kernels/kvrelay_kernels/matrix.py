@@ -28,8 +28,8 @@ MAX_OFFSET = 15
 
 
 @dataclass(frozen=True)
-class Matrix:
-    """A stack of matrices, one for each expert. A dense layer is a stack of one."""
+class PackedWeight:
+    """A weight is a stack of matrices, one for each expert. A dense layer is a stack of one."""
 
     format: Format
     shape: tuple[int, int, int]  # experts, outputs, inputs
@@ -41,7 +41,7 @@ class Matrix:
     bases: Tensor | None = None  # uint8 [experts]
 
     @classmethod
-    def plain(cls, weights: Tensor) -> "Matrix":
+    def plain(cls, weights: Tensor) -> "PackedWeight":
         experts, outputs, inputs = weights.shape
         return cls("plain", (experts, outputs, inputs), weights)
 
@@ -57,7 +57,7 @@ class Matrix:
         """Returns a plain matrix's `[experts, outputs, inputs]`, in the dtype that holds them."""
         return self.values
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Matrix":
+    def map(self, change: Callable[[Tensor], Tensor]) -> "PackedWeight":
         return replace(self, **{name: change(each) for name, each in self.tensors.items()})  # type: ignore[arg-type]
 
     def check(self, x: Tensor) -> None:
@@ -110,7 +110,7 @@ def padded(inputs: int) -> int:
 
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
-    """From uint8 `[outputs, inputs]` to one expert's `[blocks, outputs, 16]`."""
+    """Packs uint8 `[outputs, inputs]` to one expert's `[blocks, outputs, 16]`."""
     inputs = codes.shape[1]
     fields = F.pad(codes, (0, padded(inputs) - inputs)).unflatten(1, (-1, 16 // bits, BLOCK_WORDS))
     words = torch.zeros_like(fields[:, :, 0], dtype=torch.int16)
@@ -125,7 +125,7 @@ def top_aligned_codes(words: Tensor, bits: int) -> Tensor:
     return (words.mT.contiguous()[:, None] << shifts[:, None, None]).flatten(0, 2)
 
 
-def pack_scales(matrix: Matrix) -> Matrix:
+def pack_scales(matrix: PackedWeight) -> PackedWeight:
     """The same weights with half the bytes of scales, or `matrix` if they would not be the same.
 
     A group of zeros is zero at any scale, so its exponent may lie outside the span, and is then
@@ -156,8 +156,8 @@ def pack_scales(matrix: Matrix) -> Matrix:
     )
 
 
-def expand_scales(matrix: Matrix, expert: int, outputs: slice = slice(None)) -> Tensor:
-    """One expert's scales as `[groups, outputs]`, whatever their layout."""
+def expand_scales(matrix: PackedWeight, expert: int, outputs: slice = slice(None)) -> Tensor:
+    """Returns one expert's scales as `[groups, outputs]`, whatever their layout."""
     assert matrix.scales is not None
     if matrix.bases is None:
         return matrix.scales[expert, :, outputs]

@@ -19,7 +19,7 @@ class Run(NamedTuple):
 
 
 def common_pages(ours: bytes, theirs: bytes) -> int:
-    """How many leading page ids are equal."""
+    """Returns how many leading page ids are equal."""
     size = min(len(ours), len(theirs))
     difference = int.from_bytes(ours[:size]) ^ int.from_bytes(theirs[:size])
     return (8 * size - difference.bit_length()) // (8 * PAGE_ID_BYTES)
@@ -28,7 +28,7 @@ def common_pages(ours: bytes, theirs: bytes) -> int:
 def shared_runs(
     pages: Mapping[int, bytes], min_pages: int, is_worthwhile: Callable[[Run], bool]
 ) -> list[Run]:
-    """The edges of the tree that `pages` form, each before those below it.
+    """Returns the edges of the tree that `pages` form, each before those below it.
 
     An edge that is shorter than `min_pages`, or not worthwhile, becomes part of those below it.
     So the runs of any one member follow each other with no gap, from its first page on.

@@ -21,13 +21,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvrelay_kernels.prefixes import Run, shared_runs
-from kvrelay_kernels.splits import MOST_SPLITS as MOST_SPLITS
-from kvrelay_kernels.splits import SPLIT_ALIGNMENT as SPLIT_ALIGNMENT
-from kvrelay_kernels.splits import choose_splits, in_units
+from kvrelay_kernels.splits import SPLIT_ALIGNMENT, choose_splits, in_units
 
 Ints = NDArray[np.signedinteger[Any]]
-# Queries are (query_start, query_len, kv_len, page_start): a tile's record without its first_row.
-Queries = tuple[int, int, int, int]
+
+
+class Queries(NamedTuple):
+    """These are a sequence's tokens in a step, and the first four fields of a tile's record."""
+
+    query_start: int  # among the step's tokens
+    query_len: int
+    kv_len: int  # the keys that the last of them sees
+    page_start: int  # among the step's page ids
+
 
 # A tile's record holds query_start, query_len, kv_len, page_start and first_row; a record of zeros
 # is padding. A shared tile's query_start is negative: its token `at` is `members[~at]`.
@@ -140,13 +146,15 @@ def _plan(
             shared_keys[index] = end
         # As if the tokens came just after the run, from where they see all of it.
         tokens = len(members) - first_member
-        blocks.append(_Block((-len(members), tokens, end + tokens, page_start), begin, end))
+        blocks.append(_Block(Queries(-len(members), tokens, end + tokens, page_start), begin, end))
     blocks += [
-        _Block(each, begin, each[2]) for each, begin in zip(sequences, shared_keys, strict=True)
+        _Block(each, begin, each.kv_len) for each, begin in zip(sequences, shared_keys, strict=True)
     ]
 
     short, long = _Tiles(SHORT, group), _Tiles(LONG, group)
-    kinds = [short if queries[1] * group <= SHORT_TILE_ROWS else long for queries, _, _ in blocks]
+    kinds = [
+        short if queries.query_len * group <= SHORT_TILE_ROWS else long for queries, _, _ in blocks
+    ]
     if sms:
         for tiles in (short, long):
             own = [each for each, kind in zip(blocks, kinds, strict=True) if kind is tiles]
@@ -161,7 +169,7 @@ def _plan(
     for index, at in enumerate(range(len(runs), len(blocks))):
         partials[index] += kinds[at].add(blocks[at], partials[index])
 
-    counts = np.array([0, *partials]).repeat([1] + [each[1] for each in sequences])
+    counts = np.array([0, *partials]).repeat([1] + [each.query_len for each in sequences])
     (short_tiles, short_ranges), (long_tiles, long_ranges) = short.finish(), long.finish()
     return TilePlan(
         short_tiles, long_tiles, short_ranges, long_ranges, np.array(members), counts.cumsum()

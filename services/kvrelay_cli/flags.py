@@ -106,7 +106,7 @@ def _flags(options: type[Struct], only: Collection[str] | None) -> list[_Flag]:
 
 
 def _parts(annotation: object) -> list[object]:
-    """The plain types and literal values in it, at any depth."""
+    """Returns the plain types and literal values in it, at any depth."""
     return [part for each in get_args(annotation) for part in _parts(each)] or [annotation]
 
 

@@ -23,19 +23,25 @@ from kvrelay.options import (
     JoinOptions,
     ListenOptions,
 )
-from kvrelay_cli.bench import kernels
-from kvrelay_cli.bench.command import bench
-from kvrelay_cli.bench.options import Limits, OutputOptions, PlotOptions, RequestOptions, Shape
-from kvrelay_cli.bench.plot import plot
-from kvrelay_cli.bench.workloads import WORKLOADS_HELP
-from kvrelay_cli.chat import ChatOptions, chat
-from kvrelay_cli.check.command import CheckOptions, check
+from kvrelay_cli.commands.bench import kernels
+from kvrelay_cli.commands.bench.command import bench
+from kvrelay_cli.commands.bench.options import (
+    Limits,
+    OutputOptions,
+    PlotOptions,
+    RequestOptions,
+    Shape,
+)
+from kvrelay_cli.commands.bench.plot import plot
+from kvrelay_cli.commands.bench.workloads import WORKLOADS_HELP
+from kvrelay_cli.commands.chat import ChatOptions, chat
+from kvrelay_cli.commands.check.command import CheckOptions, check
+from kvrelay_cli.commands.roles import run_gateway_role, run_worker_role
+from kvrelay_cli.commands.secret import write_secret
+from kvrelay_cli.commands.serve import serve
 from kvrelay_cli.flags import O, add_flags, is_given, read_options
 from kvrelay_cli.logs import STARTUP_FAILED, start_logging
 from kvrelay_cli.remote import RemoteOptions
-from kvrelay_cli.roles import run_gateway_role, run_worker_role
-from kvrelay_cli.secret import write_secret
-from kvrelay_cli.serve import serve
 
 logger = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from collections.abc import Collection
 from tokenizers import Tokenizer
 
 from kvrelay.engine.sequence import Sequence, Source
+from kvrelay.kvcache.hashing import reusable_pages
 from kvrelay.processors import Context, LogitsProcessor
 from kvrelay.protocol.messages import (
     FinishReason,
@@ -19,8 +20,7 @@ from kvrelay.protocol.messages import (
     PromptReport,
     Update,
 )
-from kvrelay.radix.names import reusable_pages
-from kvrelay_decode.constraint import Constraint, Masks
+from kvrelay_decode.grammar import Constraint, Masks
 
 
 class Generation(Sequence):
@@ -65,7 +65,7 @@ class Generation(Sequence):
 
     @property
     def is_guided(self) -> bool:
-        """Whether the host must see each token before the next can be sampled."""
+        """Says whether the host must see each token before the next can be sampled."""
         return bool(self.constraint or self.processors)
 
     @property
@@ -75,7 +75,7 @@ class Generation(Sequence):
 
     @property
     def needs_every_logit(self) -> bool:
-        """If so, forced tokens wait for theirs, as drafts do."""
+        """If it does, forced tokens wait for their logits, as drafts do."""
         return self.sampling.top_logprobs is not None or bool(self.processors)
 
     @property
@@ -94,7 +94,7 @@ class Generation(Sequence):
         return Context(tokens[: self.prompt_len], tokens[self.prompt_len : length], self.tokenizer)
 
     def fill_masks(self, masks: Masks) -> None:
-        """A row for the next token, and one after each proposal."""
+        """Fills a row for the next token, and one after each proposal."""
         assert self.constraint is not None
         stops, start = self.sampling.stop_tokens, self.num_committed
         ignored_ends = self.constraint.eos_tokens - stops

@@ -8,8 +8,8 @@ limits the throughput, so decode steps less often.
 
 import math
 
+from kvrelay.config.worker import WorkerSpec
 from kvrelay.engine.scheduler import Chunk
-from kvrelay.engine.spec import WorkerSpec
 from kvrelay_decode.generation import Generation
 
 SHARED_GPU_GAP_MS = 44.0

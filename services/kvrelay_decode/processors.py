@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import Meta
 from torch import Tensor
 
-from kvrelay.engine.device import upload
+from kvrelay.device import upload
 from kvrelay.errors import StartupError
 from kvrelay.markers import THINK_CLOSE, THINK_OPEN
 from kvrelay.processors import Context, LogitsProcessor

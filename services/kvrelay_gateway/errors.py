@@ -1,5 +1,7 @@
 """Errors that reach a client."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
@@ -13,7 +15,7 @@ class ApiError(Exception):
         self.status, self.param, self.code = status, param, code
 
     def body(self) -> dict[str, Any]:
-        """OpenAI's error object."""
+        """Returns OpenAI's error object."""
         fallback = "server_error" if self.status >= 500 else "invalid_request_error"
         kind = _TYPES.get(self.status, fallback)
         return {
@@ -23,3 +25,15 @@ class ApiError(Exception):
 
 def bad_field(param: str, problem: str, code: str | None = None) -> ApiError:
     return ApiError(400, f"{param}: {problem}", param=param, code=code)
+
+
+@contextmanager
+def renaming_fields(names: Mapping[str, str]) -> Iterator[None]:
+    """Makes an error from `bad_field` blame the field by the name that the client knows."""
+    try:
+        yield
+    except ApiError as error:
+        if error.param is None or error.param not in names:
+            raise
+        problem = str(error).removeprefix(f"{error.param}: ")
+        raise bad_field(names[error.param], problem, error.code) from error

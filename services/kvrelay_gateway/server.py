@@ -15,13 +15,13 @@ from kvrelay.directory import Directory
 from kvrelay.directory.embedded import EmbeddedDirectory
 from kvrelay.errors import StartupError
 from kvrelay.heap import end_loading
-from kvrelay.protocol.addresses import join_address
-from kvrelay_gateway.api.app import Api
-from kvrelay_gateway.api.intake import Intake
-from kvrelay_gateway.cluster import Cluster
+from kvrelay.net.addresses import join_address
+from kvrelay_gateway.app import App
+from kvrelay_gateway.cluster.jobs import Cluster
 from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.formats.tokenizer import ModelTokenizer
+from kvrelay_gateway.input.processor import InputProcessor
 from kvrelay_gateway.spec import GatewaySpec
-from kvrelay_gateway.text.tokenizer import ModelTokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> 
     """Serves until SIGTERM, and then until the requests in hand end or run out of time."""
     directory = directory or EmbeddedDirectory(spec.credentials, listening_fd=spec.directory_fd)
     tokenizer = ModelTokenizer(Path(spec.folder), takes_images=spec.model.image_token is not None)
-    intake = Intake(spec.name, spec.model, tokenizer, spec.options)
+    inputs = InputProcessor(spec.name, spec.model, tokenizer, spec.options)
     end_loading()
     gc.set_threshold(YOUNG_OBJECTS)
     listener = socket.socket(fileno=spec.http_fd)
@@ -47,7 +47,7 @@ async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> 
             logger.info("ready to serve %s", spec.name)
 
     cluster = Cluster(spec.options, spec.cluster, on_whole, spec.credentials, spec.model.digest())
-    api = Api(cluster, intake, spec.options.api_key)
+    app = App(cluster, inputs, spec.options.api_key)
     stopping = asyncio.Event()
     deadline = 0.0
 
@@ -61,7 +61,7 @@ async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> 
 
     # Cancelling a handler when its client leaves is what cancels the request's jobs.
     runner = web.AppRunner(
-        api.application(), handler_cancellation=True, access_log=None, shutdown_timeout=1
+        app.application(), handler_cancellation=True, access_log=None, shutdown_timeout=1
     )
     await runner.setup()
     address = join_address(*listener.getsockname()[:2])
@@ -73,14 +73,14 @@ async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> 
     logger.info("listens at http://%s", address)
     async with asyncio.TaskGroup() as group:
         background = [
-            group.create_task(directory.watch(cluster.roster)),
+            group.create_task(directory.watch(cluster.registry)),
             group.create_task(cluster.watch_deadlines()),
-            group.create_task(api.dashboard.history.record()),
+            group.create_task(app.dashboard.history.record()),
         ]
         await stopping.wait()
 
-        api.is_draining = True
-        while api.requests_in_flight and time.monotonic() < deadline:
+        app.is_draining = True
+        while app.requests_in_flight and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         cluster.fail_all(ApiError(503, "the server shut down before the reply was complete"))
         await runner.cleanup()

@@ -2,15 +2,15 @@
 
 from msgspec import Struct
 
-from kvrelay.models.config import ModelConfig
+from kvrelay.config.model import ModelInfo
+from kvrelay.net.auth import NO_SECRET, Credentials
 from kvrelay.options import ClusterOptions, GatewayOptions
-from kvrelay.protocol.auth import NO_SECRET, Credentials
 
 
 class GatewaySpec(Struct, frozen=True, kw_only=True, tag=True):
     name: str
     folder: str
-    model: ModelConfig
+    model: ModelInfo
     options: GatewayOptions
     cluster: ClusterOptions
     credentials: Credentials = NO_SECRET

@@ -13,21 +13,21 @@ It never samples, so the model stops at the last layer's keys and values.
 
 from collections import deque
 
+from kvrelay.device import Event
 from kvrelay.engine.core import Engine
-from kvrelay.engine.device import Fence
+from kvrelay.engine.kv_sender import OutgoingFetch
 from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.scheduler import Chunk
 from kvrelay.engine.sequence import Sequence, Source
 from kvrelay.protocol.messages import Fetch, FetchFailed, Peer
-from kvrelay.transfer.exporter import Export
 from kvrelay.transfer.link import Link
 
 
 class PrefillEngine(Engine[Sequence]):
     def __init__(self, runner: ModelRunner, link: Link, transfer_timeout: float) -> None:
         super().__init__(runner, link, transfer_timeout)
-        self._export_of: dict[Sequence, Export] = {}
-        self._in_flight: deque[Fence] = deque()
+        self._fetch_of: dict[Sequence, OutgoingFetch] = {}
+        self._in_flight: deque[Event] = deque()
 
     def _compute(self, peer: Peer, fetch: Fetch) -> str | None:
         if not (prompt := fetch.compute):
@@ -38,20 +38,20 @@ class PrefillEngine(Engine[Sequence]):
         if fault := self._find_image_fault(sequence):
             return fault
         if sequence.names != fetch.names:
-            return "the tokens do not match the pages' names"
+            return "the tokens do not match the pages' hashes"
         sequence.request_id = prompt.request_id
         sequence.sources = [Source(peer, fetch.first_page)]
         if prompt.holder:
             sequence.sources.append(Source(prompt.holder.endpoint, prompt.holder.pages))
-        export = self._export_of[sequence] = self.exporter.accept(peer, fetch)
+        export = self._fetch_of[sequence] = self.sender.accept(peer, fetch)
         export.sequence = sequence
         self.scheduler.add(sequence)
         return None
 
     def _on_admit(self, sequence: Sequence) -> None:
         # Not before: pins held by waiting fetches could leave no room to admit any of them.
-        self.exporter.open(self._export_of[sequence])
-        self.importer.fetch_next(sequence)
+        self.sender.open(self._fetch_of[sequence])
+        self.receiver.fetch_next(sequence)
 
     def _run(self, chunks: list[Chunk[Sequence]]) -> bool:
         if chunks:
@@ -60,20 +60,20 @@ class PrefillEngine(Engine[Sequence]):
             if len(self._in_flight) == 2:
                 self._in_flight.popleft().wait()
             self._launch(chunks)
-            self._in_flight.append(Fence(self.runner.device))
+            self._in_flight.append(Event(self.runner.device))
         finished = [sequence for sequence in self.scheduler.running if not sequence.gap]
         for sequence in finished:
-            # Nothing is evicted before the exporter's next pump, which pins what is unsent.
-            export = self._export_of.pop(sequence)
+            # Nothing is evicted before the sender's next pump, which pins what is unsent.
+            export = self._fetch_of.pop(sequence)
             self._remove(sequence)
             self._send_image_rows(export.peer, sequence)
         return bool(chunks or finished)
 
     def _fail(self, sequence: Sequence, fault: str) -> None:
-        export = self._export_of[sequence]
+        export = self._fetch_of[sequence]
         self.link.send(export.peer, FetchFailed(export.fetch.id, fault))
-        self.exporter.end(export.peer, export.fetch.id)
+        self.sender.end(export.peer, export.fetch.id)
 
-    def _on_export_end(self, export: Export) -> None:
-        if export.sequence and self._export_of.pop(export.sequence, None):
+    def _on_fetch_end(self, export: OutgoingFetch) -> None:
+        if export.sequence and self._fetch_of.pop(export.sequence, None):
             self._remove(export.sequence)

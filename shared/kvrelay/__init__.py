@@ -1,5 +1,6 @@
 """The frontend language, and below it what the services share. Importing it loads no torch."""
 
+import kvrelay_compat  # noqa: F401  (adds the names of earlier releases)
 from kvrelay.lang.backends.base import (
     Backend,
     Usage,

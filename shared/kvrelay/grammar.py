@@ -7,21 +7,14 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from msgspec import Struct
 
 from kvrelay.markers import MARKERS
+from kvrelay.tokenizer import TokenizerInfo
 
 
 class GrammarError(Exception):
     """A grammar is invalid, or has outgrown llguidance's limits on one step."""
 
 
-class Lexicon(Struct, frozen=True):
-    """All that a grammar needs to know of a model."""
-
-    tokenizer_json: str
-    width: int  # of the logits, which may have more columns than the tokenizer has tokens
-    eos_tokens: list[int]
-
-
-def grammar_tokenizer(lexicon: Lexicon) -> LLTokenizer:
+def grammar_tokenizer(lexicon: TokenizerInfo) -> LLTokenizer:
     """Takes about a second for a real vocabulary, and holds the GIL meanwhile."""
     wrapper = TokenizerWrapper(_TextOnlyTokenizer(lexicon))
     return LLTokenizer(wrapper, n_vocab=lexicon.width, eos_token=lexicon.eos_tokens or None)
@@ -49,7 +42,7 @@ class _TextOnlyTokenizer:
 
     bos_token_id = None
 
-    def __init__(self, lexicon: Lexicon) -> None:
+    def __init__(self, lexicon: TokenizerInfo) -> None:
         eos = lexicon.eos_tokens or None
         self._base = LLTokenizer(lexicon.tokenizer_json, eos_token=eos, slices=[])
         described = msgspec.json.decode(lexicon.tokenizer_json, type=_Added)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Context(NamedTuple):
-    """What precedes the token that is about to be sampled."""
+    """A context is what precedes the token that is about to be sampled."""
 
     prompt: Sequence[int]
     output: Sequence[int]

@@ -9,9 +9,9 @@ from collections import Counter
 import pytest
 from aiohttp import web
 
-from kvrelay_cli.bench.load import Record
-from kvrelay_cli.bench.plot import draw
-from kvrelay_cli.bench.results import read_run
+from kvrelay_cli.commands.bench.load import Record
+from kvrelay_cli.commands.bench.plot import draw
+from kvrelay_cli.commands.bench.results import read_run
 from kvrelay_cli.main import main
 from tests.support.cluster import Cluster, Service
 from tests.support.models import VOCAB_SIZE

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrelay.errors import StartupError
-from kvrelay_cli.bench.load import Load, Record
-from kvrelay_cli.bench.options import Limits, RequestOptions, Shape
-from kvrelay_cli.bench.prompts import History
-from kvrelay_cli.bench.results import summarize
-from kvrelay_cli.bench.trace import Line, read_trace
-from kvrelay_cli.bench.workloads import make_plans
+from kvrelay_cli.commands.bench.load import Load, Record
+from kvrelay_cli.commands.bench.options import Limits, RequestOptions, Shape
+from kvrelay_cli.commands.bench.prompts import History
+from kvrelay_cli.commands.bench.results import summarize
+from kvrelay_cli.commands.bench.trace import Line, read_trace
+from kvrelay_cli.commands.bench.workloads import make_plans
 from kvrelay_cli.remote import Choice, Usage, base_url
 
 TRACE = (

@@ -14,16 +14,16 @@ import pytest
 import torch
 
 from kvrelay.options import EngineOptions
-from kvrelay_cli.bench.kernels_cases import FAMILIES
-from kvrelay_cli.check import command, kernels
-from kvrelay_cli.check.command import CheckOptions, check
-from kvrelay_cli.check.compare import judge, relative_error
-from kvrelay_cli.check.hand_off import PROMPT_TOKENS, REPLY_TOKENS, compare_replies
-from kvrelay_cli.check.isolation import Stage, run_stage
-from kvrelay_cli.check.machine import describe
-from kvrelay_cli.check.results import Job, NotApplicableError
+from kvrelay_cli.commands.bench.kernels_cases import FAMILIES
+from kvrelay_cli.commands.check import command, kernels
+from kvrelay_cli.commands.check.command import CheckOptions, check
+from kvrelay_cli.commands.check.compare import judge, relative_error
+from kvrelay_cli.commands.check.hand_off import PROMPT_TOKENS, REPLY_TOKENS, compare_replies
+from kvrelay_cli.commands.check.isolation import Stage, run_stage
+from kvrelay_cli.commands.check.machine import describe
+from kvrelay_cli.commands.check.results import Job, NotApplicableError
 from kvrelay_cli.main import make_parser
-from kvrelay_kernels import Kernels, cpu, twins
+from kvrelay_kernels import Kernels, cpu, reference
 from tests.support.engines import make_spec
 from tests.support.server import KVRELAY, is_running, wait_for
 
@@ -48,6 +48,7 @@ def have_ended(pids):
     return not any(is_running(psutil.Process(pid)) for pid in pids if psutil.pid_exists(pid))
 
 
+@pytest.mark.slow
 def test_this_machine_passes_on_cpu(tmp_path):
     settings = {"KVRELAY_PREFILL": "0", "KVRELAY_DEVICE": "cpu", "TMPDIR": str(tmp_path)}
     run = subprocess.run(
@@ -160,7 +161,7 @@ def test_every_op_is_compared(job, monkeypatch):
 @pytest.mark.parametrize("wrong", [1.01, math.nan])
 def test_a_kernel_that_stores_one_wrong_key_fails(job, monkeypatch, wrong):
     def rope_and_store(qkv, kv, batch, *rest):
-        queries = twins.rope_and_store(qkv, kv, batch, *rest)
+        queries = reference.rope_and_store(qkv, kv, batch, *rest)
         kv[0].flatten(0, 1)[batch.slots[-1], 0] *= wrong
         return queries
 

@@ -7,8 +7,8 @@ import pytest
 
 from kvrelay.errors import StartupError
 from kvrelay.options import EngineOptions, GatewayOptions
-from kvrelay_cli.bench.options import Shape
-from kvrelay_cli.bench.workloads import make_plans
+from kvrelay_cli.commands.bench.options import Shape
+from kvrelay_cli.commands.bench.workloads import make_plans
 from kvrelay_cli.flags import read_options
 from kvrelay_cli.main import SERVICES, make_parser
 

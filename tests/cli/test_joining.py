@@ -6,9 +6,9 @@ import pytest
 
 from kvrelay.errors import StartupError
 from kvrelay.options import JoinOptions, ListenOptions
-from kvrelay_cli import placement
-from kvrelay_cli.placement import place, redis_host
-from kvrelay_cli.secret import read_credentials, write_secret
+from kvrelay_cli.commands.secret import read_credentials, write_secret
+from kvrelay_cli.launcher import listen_address
+from kvrelay_cli.launcher.listen_address import place, redis_host
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ from kvrelay_cli.secret import read_credentials, write_secret
     ],
 )
 def test_addresses_and_when_a_secret_is_needed(host, advertised, redis, expected, monkeypatch):
-    monkeypatch.setattr(placement, "_address_towards", "towards {}".format)
+    monkeypatch.setattr(listen_address, "_address_towards", "towards {}".format)
     given = ListenOptions(host=host, advertise_host=advertised)
     placed = place(given, redis, has_secret=True)
     assert (placed.host, placed.advertise_host) == expected

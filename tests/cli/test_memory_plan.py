@@ -12,12 +12,11 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from kvrelay.engine.memory import CUDA_OVERHEAD_BYTES, GIB
-from kvrelay.engine.plan import Loaded, plan_gpu
 from kvrelay.errors import StartupError
 from kvrelay.options import ClusterOptions, DecodeOptions, EngineOptions, GatewayOptions
-from kvrelay_cli import models, room, seating
-from kvrelay_cli.serve import serve
+from kvrelay.worker.memory import CUDA_OVERHEAD_BYTES, GIB, Loaded, plan_gpu
+from kvrelay_cli.commands.serve import serve
+from kvrelay_cli.launcher import gpu_assignment, memory_check, models
 from tests.support.engines import make_runner, make_spec
 
 LLAMA_8B = {
@@ -34,10 +33,11 @@ LLAMA_8B = {
 WEIGHTS = 2 * 8_029_995_008  # its matrices, in 16 bits
 PLAN_WITHOUT_A_DRIVER = """
 import sys, msgspec
-from kvrelay.engine.spec import WorkerSpec
-from kvrelay_cli import room, seating, serve
-seating.DRIVER_LIBRARY = "libabsent.so.1"
-(device,) = room.plan_memory(msgspec.json.decode(sys.argv[1], type=WorkerSpec))
+from kvrelay.config.worker import WorkerSpec
+from kvrelay_cli.commands import serve
+from kvrelay_cli.launcher import gpu_assignment, memory_check
+gpu_assignment.DRIVER_LIBRARY = "libabsent.so.1"
+(device,) = memory_check.plan_memory(msgspec.json.decode(sys.argv[1], type=WorkerSpec))
 print(device.name, "torch" in sys.modules)
 """
 
@@ -54,7 +54,7 @@ def install_cards(monkeypatch):
     def install(*gib):
         cards = [SimpleNamespace(name="Card", total_memory=int(each * GIB)) for each in gib]
         monkeypatch.setattr(os, "environ", {})
-        monkeypatch.setattr(seating, "has_nvidia_driver", lambda: True)
+        monkeypatch.setattr(gpu_assignment, "has_nvidia_driver", lambda: True)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
         monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
@@ -67,7 +67,7 @@ def with_options(spec, **options):
 
 
 def seated(spec, role):
-    return replace(spec, role=role, gpu_share=seating.gpu_share(spec.cluster, role))
+    return replace(spec, role=role, gpu_share=gpu_assignment.gpu_share(spec.cluster, role))
 
 
 def used(plans):
@@ -80,7 +80,7 @@ def used(plans):
 )
 def test_an_8b_model_starts_with_the_defaults(big, install_cards, gib, limits, tokens):
     install_cards(gib)
-    (device,) = room.plan_memory(big)
+    (device,) = memory_check.plan_memory(big)
     prefill, decode = device.workers.values()
     assert prefill.limits == decode.limits == limits
     assert decode.pool_tokens > tokens
@@ -96,7 +96,7 @@ def test_given_limits_stand_and_quantized_weights_get_a_scratch(big, install_car
     install_cards(22)
     spec = with_options(big, max_step_tokens=256, max_running_requests=8)
     plain, quantized = (
-        room.plan_memory(with_options(spec, quantization=kind))[0].workers["decode-0"]
+        memory_check.plan_memory(with_options(spec, quantization=kind))[0].workers["decode-0"]
         for kind in (None, "int4")
     )
     assert plain.limits == quantized.limits == (256, 8)
@@ -105,7 +105,7 @@ def test_given_limits_stand_and_quantized_weights_get_a_scratch(big, install_car
 
 def test_each_card_has_its_own_plan_and_ranks_divide_the_layers(big, install_cards):
     install_cards(22, 22, 40, 40)
-    small, large = room.plan_memory(with_options(big, tensor_parallel_size=2))
+    small, large = memory_check.plan_memory(with_options(big, tensor_parallel_size=2))
     assert (list(small.workers), list(large.workers)) == (["prefill-0"], ["decode-0"])
     assert (small.total_bytes, large.total_bytes) == (22 * GIB, 40 * GIB)
     plan, tables = large.workers["decode-0"], 2 * 2 * 128256 * 4096
@@ -155,9 +155,9 @@ def test_pools_shrink_when_the_weights_turn_out_not_to_be_shared(big):
 )
 def test_weights_on_cpu(big, monkeypatch, options, compiler, share_memory, copies):
     monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr(room, "_host_bytes", lambda: 2**40)
+    monkeypatch.setattr(memory_check, "_host_bytes", lambda: 2**40)
     spec = replace(big, cluster=ClusterOptions(share_memory=share_memory))
-    (device,) = room.plan_memory(with_options(spec, device="cpu", **options))
+    (device,) = memory_check.plan_memory(with_options(spec, device="cpu", **options))
     assert device.workers["decode-0"].weight_bytes == copies * WEIGHTS
 
 
@@ -179,15 +179,15 @@ def test_an_old_driver_is_named_with_the_remedy(
 ):
     install_cards(22)
     (version := tmp_path / "version").write_text("570.86.15\n")
-    monkeypatch.setattr(seating, "DRIVER_VERSION", version)
-    monkeypatch.setattr(seating, "_driver_cuda_version", lambda: (12, 8))
+    monkeypatch.setattr(gpu_assignment, "DRIVER_VERSION", version)
+    monkeypatch.setattr(gpu_assignment, "_driver_cuda_version", lambda: (12, 8))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     explanation = "driver 570.86.15 supports only CUDA 12.8, so upgrade the driver to 580 or later"
-    assert room.plan_memory(make_spec(llama.folder, device="auto"))[0].name == "CPU"
+    assert memory_check.plan_memory(make_spec(llama.folder, device="auto"))[0].name == "CPU"
     assert explanation in caplog.text
     with pytest.raises(StartupError, match=explanation):
-        room.plan_memory(make_spec(llama.folder, device="cuda"))
+        memory_check.plan_memory(make_spec(llama.folder, device="cuda"))
 
 
 def test_without_a_driver_the_launcher_imports_no_torch(llama):

@@ -3,7 +3,9 @@ import sys
 
 import pytest
 
-from kvrelay_cli import main, models, roles, serve
+from kvrelay_cli import main
+from kvrelay_cli.commands import roles, serve
+from kvrelay_cli.launcher import models
 
 
 class PreparedError(Exception):

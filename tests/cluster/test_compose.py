@@ -57,6 +57,7 @@ def test_the_gpu_file_paces_decode(services, dot_env, gap):
     assert decode["environment"]["KVRELAY_TOKEN_GAP_MS"] == gap
 
 
+@pytest.mark.slow
 def test_the_commands_and_environment_stream_a_reply(services, llama, tmp_path):
     services = services("compose.yaml", dot_env=f"MODEL={llama.folder}\nKVRELAY_API_KEY=key\n")
     ports = {name: free_port() for name in services}

@@ -6,8 +6,9 @@ import signal
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import cycle, islice
 
+import psutil
 import pytest
 
 from tests.support.cluster import Cluster
@@ -26,7 +27,7 @@ def runner_of(gateway, workers):
 
 
 @pytest.mark.parametrize("fault", ["crashes", "stops"])
-def test_a_prefill_worker_lost_in_mid_transfer_is_replaced_while_streams_go_on(llama, fault):
+def test_a_prefill_worker_lost_in_mid_transfer_is_replaced(llama, fault):
     with Cluster(llama.folder, **IMPATIENT) as cluster:
         gateway, decode = cluster.gateway(), cluster.decode(fault="dawdles")
         victim = cluster.prefill(fault=fault)
@@ -36,21 +37,34 @@ def test_a_prefill_worker_lost_in_mid_transfer_is_replaced_while_streams_go_on(l
         spare = cluster.prefill()
         gateway.wait_to_see(decode, victim, spare)
 
-        bystander, arrived = gateway.stream(prompt(5), 1900), []
-        with ThreadPoolExecutor(1) as pool:
-            reply = pool.submit(gateway.complete, tokens, 4)
-            while not reply.done():
-                arrived.append(next(bystander))
-        bystander.close()
-        reply = reply.result()
+        reply = gateway.complete(tokens, 4)
         assert tokens_of(reply) == llama.greedy(tokens, 4)
         assert (reply["stats"]["prefill_worker"], cached_tokens(reply)) == (spare.id, 240)
         assert reply["stats"]["model_steps"] == 4  # so the decode worker computed no chunk of it
-        assert len(arrived) > (50 if fault == "stops" else 0)
 
         victim.send_signal(signal.SIGCONT)
         gateway.wait_to_see(decode, spare, *([victim] if fault == "stops" else []))
         gateway.wait_until_idle()
+
+
+def test_streams_go_on_while_a_prefill_worker_is_stopped_in_mid_transfer(llama):
+    with Cluster(
+        llama.folder, HEARTBEAT_TIMEOUT_SECONDS=300, TRANSFER_TIMEOUT_SECONDS=300
+    ) as cluster:
+        gateway, decode, victim = (
+            cluster.gateway(),
+            cluster.decode(),
+            cluster.prefill(fault="stops"),
+        )
+        gateway.wait_to_see(decode, victim)
+        with ThreadPoolExecutor(1) as pool:
+            reply = pool.submit(gateway.complete, tokens := prompt(500) + MARK + prompt(200), 4)
+            wait_for(lambda: psutil.Process(victim.pid).status() == "stopped", "the fault")
+            arrived = streamed_tokens(gateway.stream(prompt(5), 60))
+            was_waiting = not reply.done()
+            victim.send_signal(signal.SIGCONT)
+        assert (len(arrived), was_waiting) == (60, True)
+        assert tokens_of(reply.result()) == llama.greedy(tokens, 4)
 
 
 @pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])
@@ -105,14 +119,16 @@ def test_streams_are_held_for_the_only_decode_worker_and_fail_if_it_never_return
 
 
 async def test_no_request_fails_while_every_role_is_drained_and_replaced(cluster, llama):
-    prompts = [prompt(80, index % 5) + prompt(20, index % 25) for index in range(500)]
+    prompts = [prompt(80, index % 5) + prompt(20, index % 25) for index in range(25)]
     gateways, workers = [cluster.gateway()], [cluster.prefill(), cluster.decode(fault="dawdles")]
     gateways[0].wait_to_see(*workers)
-    in_flight, replies = asyncio.Semaphore(12), {}
+    upcoming, replies = cycle(prompts), []
 
-    async def send(index):
-        async with in_flight, (gateway := gateways[-1]).session() as session:
-            replies[index] = await gateway.post(session, prompts[index], 24)
+    async def keep_sending():
+        while not disturbance.done():
+            async with (gateway := gateways[-1]).session() as session:
+                tokens = next(upcoming)
+                replies.append((tokens, await gateway.post(session, tokens, 24)))
 
     async def after(count):
         while len(replies) < count:
@@ -126,17 +142,18 @@ async def test_no_request_fails_while_every_role_is_drained_and_replaced(cluster
     async def disturb():
         await after(20)
         await asyncio.to_thread(replace_worker, 0, cluster.prefill)
-        await after(100)
+        await after(len(replies) + 24)
         await asyncio.to_thread(replace_worker, 1, cluster.decode)
         await asyncio.to_thread((successor := cluster.gateway()).wait_to_see, *workers)
-        assert len(replies) < 480
         gateways.append(successor)
         await after(len(replies) + 1)  # for requests that were on their way to the old one
         assert await asyncio.to_thread(gateways[0].stop) == 0
+        await after(len(replies) + 24)
 
-    await asyncio.gather(disturb(), *map(send, range(500)))
-    for index, reply in replies.items():
-        assert tokens_of(reply) == llama.greedy(prompts[index], 24)
+    disturbance = asyncio.create_task(disturb())
+    await asyncio.gather(disturbance, *(keep_sending() for _ in range(12)))
+    for tokens, reply in replies:
+        assert tokens_of(reply) == llama.greedy(tokens, 24)
     gateways[-1].wait_until_idle()
     assert [service.stop() for service in (*workers, gateways[-1])] == [0, 0, 0]
     assert not cluster.redis.client.keys("kvrelay:lease:*")

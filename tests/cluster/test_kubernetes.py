@@ -48,8 +48,8 @@ def test_a_pod_fits_the_options_that_its_command_would_read(manifests, role):
 def test_the_autoscalers_read_metrics_that_exist(manifests, cluster, pytestconfig):
     gateway, decode = cluster.gateway(), cluster.decode()
     adapter = (pytestconfig.rootpath / "deploy/prometheus-adapter-values.yaml").read_text()
-    for role, kind, exporter in (("prefill", "external", gateway), ("decode", "pods", decode)):
+    for role, kind, sender in (("prefill", "external", gateway), ("decode", "pods", decode)):
         spec = manifests["HorizontalPodAutoscaler", f"kvrelay-{role}"]["spec"]
         assert ("Deployment", spec["scaleTargetRef"]["name"]) in manifests
-        assert (name := spec["metrics"][0][kind]["metric"]["name"]) in exporter.metrics()
+        assert (name := spec["metrics"][0][kind]["metric"]["name"]) in sender.metrics()
         assert name in adapter

@@ -63,6 +63,7 @@ async def finishing_order(server, requests, before_release=None):
     return order
 
 
+@pytest.mark.slow
 async def test_ten_thousand_waiting_are_still_in_lpm_order(llama):
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import pytest
 import zmq
 
-from kvrelay.protocol.auth import Credentials
+from kvrelay.net.auth import Credentials
 from kvrelay.protocol.messages import MAX_FRAME_BYTES, Hello, encode
 from tests.support.cluster import Cluster
 from tests.support.models import prompt

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from kvrelay.engine.loading import choose_hardware
 from kvrelay.errors import StartupError
+from kvrelay.worker.startup import choose_hardware
 from kvrelay_kernels import cpu
 from kvrelay_kernels.batch import Span
 from kvrelay_kernels.cpu import build, library
@@ -38,6 +38,7 @@ def run_the_ops_tests(flags, **environment):
     assert result.returncode == 0, (result.stdout + result.stderr)[-6000:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", [build.native_flags(), pytest.param(AVX2, marks=needs_avx2)], ids=["native", "avx2"]
 )
@@ -52,11 +53,13 @@ def test_ops_under_address_sanitizer(flags):
     )
 
 
+@pytest.mark.slow
 @needs_avx2
 def test_ops_on_emulated_avx512_with_bfloat16():
     run_the_ops_tests(EMULATED_AVX512)
 
 
+@pytest.mark.slow
 @needs_avx2
 def test_float32_has_the_same_bits_on_any_width_of_vector(tiny, monkeypatch):
     def logits():
@@ -69,6 +72,7 @@ def test_float32_has_the_same_bits_on_any_width_of_vector(tiny, monkeypatch):
     assert torch.equal(logits(), native)
 
 
+@pytest.mark.slow
 @needs_avx2
 @pytest.mark.parametrize(
     ("flags", "marker"),
@@ -77,6 +81,15 @@ def test_float32_has_the_same_bits_on_any_width_of_vector(tiny, monkeypatch):
 def test_other_instruction_sets_compile_with_no_warning(flags, marker, tmp_path):
     build.compile_library(tmp_path / "kernels.so", [*flags, *STRICT, "-O1"])
     assert marker in (tmp_path / "kernels.so").read_bytes()
+
+
+@needs_avx2
+@pytest.mark.parametrize("flags", [["-mavx512f", "-mavx512bf16"], AVX2, []], ids=str)
+def test_the_source_of_each_instruction_set_has_no_warning(flags):
+    sources = build.SOURCES.glob("*.c")
+    subprocess.run(
+        [*build.compiler(), *build.FLAGS, *flags, *STRICT, "-fsyntax-only", *sources], check=True
+    )
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from kvrelay_kernels import cpu, twins
+from kvrelay_kernels import cpu, reference
 from kvrelay_kernels.batch import BatchLayout, RaggedBatch, SamplingBatch, Span
-from kvrelay_kernels.matrix import Matrix, pack_scales
+from kvrelay_kernels.matrix import PackedWeight, pack_scales
 from tests.kernels.conftest import Target
 from tests.kernels.test_gemm import random_experts, random_matrix
 from tests.support.kernels import (
@@ -73,24 +73,27 @@ def test_products_in_any_batch(target, format, group_size, has_zeros, outputs, i
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_weights_are_held_in_16_bits_only_if_that_changes_none(stored):
     weights = (torch.randn(1, 45, 70) * torch.logspace(-7, 2, 70)).to(stored).float()
-    panels = cpu.lay_out(Matrix.plain(weights), torch.float32)
+    panels = cpu.lay_out(PackedWeight.plain(weights), torch.float32)
     assert panels.values.dtype == stored
     assert torch.equal(panels.weights().float(), weights)
     assert torch.equal(cpu.linear(torch.eye(70), panels), weights[0].T)
 
 
 def test_a_rank_may_hold_no_rows_of_a_matrix():
-    empty = cpu.lay_out(Matrix.plain(torch.empty(1, 0, 96)), torch.float32)
+    empty = cpu.lay_out(PackedWeight.plain(torch.empty(1, 0, 96)), torch.float32)
     assert empty.weights().shape == (1, 0, 96)
 
 
 def test_weights_that_begin_in_the_middle_of_a_word():
     weights = torch.randn(1 + 32 * 16).bfloat16()[1:].view(1, 32, 16)
-    assert torch.equal(cpu.lay_out(Matrix.plain(weights), torch.float32).weights(), weights)
+    assert torch.equal(cpu.lay_out(PackedWeight.plain(weights), torch.float32).weights(), weights)
 
 
 def test_embed(target):
-    matrix, tokens = Matrix.plain(target.randn(1, 70, 37)), torch.tensor([69, 0, 32, 31]).int()
+    matrix, tokens = (
+        PackedWeight.plain(target.randn(1, 70, 37)),
+        torch.tensor([69, 0, 32, 31]).int(),
+    )
     assert torch.equal(cpu.embed(tokens, matrix, target.dtype), matrix.values[0, tokens])
     for token in (-1, 70):
         with pytest.raises(IndexError, match="outside the vocabulary of 70"):
@@ -106,7 +109,7 @@ def test_mix_experts(target, format, experts, top_k, normalize):
     x, logits = target.randn(110, 70), torch.randn(110, experts)
     settings = *map(pack_scales, matrices), top_k, normalize
     whole = cpu.mix_experts(x, logits, *settings)
-    target.assert_close(whole, twins.mix_experts(x, logits, *settings))
+    target.assert_close(whole, reference.mix_experts(x, logits, *settings))
     assert torch.equal(on_one_thread(cpu.mix_experts, x[7:8], logits[7:8], *settings), whole[7:8])
     logits[0] = float("nan")
     assert torch.equal(cpu.mix_experts(x, logits, *settings)[1:], whole[1:])
@@ -117,10 +120,10 @@ def test_row_ops(target, rows, width):
     x, residual, weight = target.randn(rows, width), target.randn(rows, width), target.randn(width)
     for given in (None, residual):
         arguments = x, given, weight, 1e-5
-        target.assert_close(cpu.add_rms_norm(*arguments), twins.add_rms_norm(*arguments))
+        target.assert_close(cpu.add_rms_norm(*arguments), reference.add_rms_norm(*arguments))
     gate_up = target.randn(rows, 2 * width)
     gate_up[:, :width] *= torch.logspace(-2, 2.5, width)
-    target.assert_close(cpu.silu_and_multiply(gate_up), twins.silu_and_multiply(gate_up))
+    target.assert_close(cpu.silu_and_multiply(gate_up), reference.silu_and_multiply(gate_up))
 
 
 def test_silu_is_exact_to_float32s_last_bits():
@@ -139,7 +142,7 @@ def test_rope_and_store(target, head_dim, has_norm):
     theirs = target.randn(2, pages, 5, 2, head_dim)
     ours = by_head(theirs) if has_norm else theirs.clone()
     actual = cpu.rope_and_store(qkv, ours, batch, cos_sin, norm, 1e-6)
-    target.assert_close(actual, twins.rope_and_store(qkv, theirs, batch, cos_sin, norm, 1e-6))
+    target.assert_close(actual, reference.rope_and_store(qkv, theirs, batch, cos_sin, norm, 1e-6))
     target.assert_close(ours, theirs)
 
 
@@ -215,9 +218,9 @@ def test_pages_are_copied_as_from_a_plain_pool(dtype):
     plain = torch.randn(3, 2, 9, 5, 4, 6).to(dtype)
     pool = cpu.new_pool(plain.shape, dtype, plain.device).copy_(plain)
     data = cpu.gather_pages(pool, torch.tensor([8, 0, 3]))
-    assert torch.equal(data.float(), twins.gather_pages(plain, torch.tensor([8, 0, 3])).float())
+    assert torch.equal(data.float(), reference.gather_pages(plain, torch.tensor([8, 0, 3])).float())
     cpu.scatter_pages(pool, torch.tensor([1, 8, 2]), data)
-    twins.scatter_pages(plain, torch.tensor([1, 8, 2]), data)
+    reference.scatter_pages(plain, torch.tensor([1, 8, 2]), data)
     assert torch.equal(pool.float(), plain.float())
     with pytest.raises(IndexError, match="outside the pool of 9"):
         cpu.gather_pages(pool, torch.tensor([9]))
@@ -234,7 +237,7 @@ def test_sampling_draws_the_references_tokens(vocab_size, has_filters):
     keys = torch.randint(-(2**63), 2**63 - 1, (120,))
     filters = settings[:, 1:].contiguous() if has_filters else None
     batch = SamplingBatch(settings[:, 0].contiguous(), keys, filters)
-    assert cpu.sample(logits, batch).tolist() == twins.sample(logits, batch).tolist()
+    assert cpu.sample(logits, batch).tolist() == reference.sample(logits, batch).tolist()
     for junk in ("nan", "inf", "-inf"):
         tokens = cpu.sample(torch.full_like(logits, float(junk)), batch)
         assert all(0 <= token < vocab_size for token in tokens.tolist())
@@ -242,7 +245,7 @@ def test_sampling_draws_the_references_tokens(vocab_size, has_filters):
 
 def test_several_threads_may_call_at_once():
     panels, x = (
-        cpu.lay_out(Matrix.plain(torch.randn(1, 200, 64)), torch.float32),
+        cpu.lay_out(PackedWeight.plain(torch.randn(1, 200, 64)), torch.float32),
         torch.randn(9, 64),
     )
 
@@ -260,4 +263,4 @@ def test_several_threads_may_call_at_once():
 )
 def test_a_tensor_that_a_kernel_would_misread_is_refused(x):
     with pytest.raises(ValueError, match=r"takes contiguous torch.float32 \[2, 64\]"):
-        cpu.linear(x, Matrix.plain(torch.zeros(1, 8, 64)))
+        cpu.linear(x, PackedWeight.plain(torch.zeros(1, 8, 64)))

@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Histogram, generate_latest
 
+from kvrelay.kvcache.hashing import page_hashes, token_array
 from kvrelay.metrics import SECONDS_BUCKETS
 from kvrelay.protocol.messages import CacheChanges, PageCounts
-from kvrelay.radix.names import page_names, token_array
+from kvrelay_gateway.cluster.metrics import Durations, quantile
 from kvrelay_gateway.dashboard import trails as trails_module
 from kvrelay_gateway.dashboard.pressure import advise, read_signals
 from kvrelay_gateway.dashboard.trails import MAX_TRAILS, Trail, Trails
 from kvrelay_gateway.dashboard.tree import MAX_DEPTH, MAX_HOLDERS, MAX_LEAVES, draw_tree
-from kvrelay_gateway.metrics import Durations, quantile
 from kvrelay_gateway.scheduling.dispatcher import Dispatcher
 from tests.support.jobs import PAGE, add_worker, make_job, paths
 
@@ -70,9 +70,9 @@ def test_a_reply_extends_its_trail_by_the_names_that_a_worker_gives_it(path, bur
     with trails.following([job]):
         for burst in bursts:
             job.output += range(burst)
-            names = page_names(job.root, job.prompt + token_array(job.output), PAGE)
+            names = page_hashes(job.root, job.prompt + token_array(job.output), PAGE)
             assert trails.latest() == [Trail(names, 1, True)]
-    names = page_names(job.root, job.prompt + token_array(job.output), PAGE)
+    names = page_hashes(job.root, job.prompt + token_array(job.output), PAGE)
     assert trails.latest() == ([Trail(names, 1, False)] if names else [])
 
 

@@ -17,10 +17,10 @@ ELABORATE = {
 }
 
 
-@pytest.fixture(params=[False, True], ids=["in step", "stepping ahead"])
+@pytest.fixture(params=[False, True], ids=["in step", "overlapped"])
 def pair(request, llama, monkeypatch):
-    monkeypatch.setattr("kvrelay_decode.engine.SCORED_ROWS", 5)
-    return Pair(llama.folder, steps_ahead=request.param, max_step_tokens=16)
+    monkeypatch.setattr("kvrelay_decode.step.SCORED_ROWS", 5)
+    return Pair(llama.folder, overlap_scheduling=request.param, max_step_tokens=16)
 
 
 def test_a_stop_token_ends_the_output_and_nothing_follows(pair, llama):
@@ -32,7 +32,7 @@ def test_a_stop_token_ends_the_output_and_nothing_follows(pair, llama):
 
 
 def test_a_step_is_launched_before_the_last_one_is_read(llama):
-    pair = Pair(llama.folder, steps_ahead=True)
+    pair = Pair(llama.folder, overlap_scheduling=True)
     id = pair.submit(PROMPT, 5)
     for _ in range(3):
         pair.turn()

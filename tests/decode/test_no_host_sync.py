@@ -1,4 +1,4 @@
-"""Stepping ahead only pays if a launch never waits for the device.
+"""Overlap scheduling only pays if a launch never waits for the device.
 
 Tensors on torch's meta device have no data, so any read from them, or any mix with a host tensor,
 raises. That is checked here with no GPU.
@@ -10,11 +10,11 @@ import torch
 from triton.runtime.jit import KernelInterface
 
 from kvrelay.engine.runner import ModelRunner
-from kvrelay.models.config import read_config
-from kvrelay.models.decoder import Decoder
+from kvrelay.models.registry import read_model_info
 from kvrelay.protocol.messages import Capacity, Fingerprint, Generate, Sampling, Updates
 from kvrelay_decode.engine import DecodeEngine
 from kvrelay_kernels import load_kernels
+from tests.support.engines import load_model
 from tests.support.models import prompt
 
 
@@ -23,7 +23,7 @@ class MetaWeights(frozenset):
         return torch.empty(shape, device="meta", dtype=torch.bfloat16)
 
 
-class ZeroDownload:
+class ZeroCopy:
     def __init__(self, *tensors):
         self.wait = lambda: [torch.zeros_like(each, device="cpu").tolist() for each in tensors]
 
@@ -42,13 +42,15 @@ def check_launch(*arguments, **constants):
 def test_launching_a_step_reads_nothing_back(tiny, monkeypatch):
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda kernel, grid: check_launch)
     for module in ("sampler", "logprobs"):
-        monkeypatch.setattr(f"kvrelay_decode.{module}.Download", ZeroDownload)
-    model = Decoder(read_config(Path(tiny("llama3").folder)), MetaWeights(), load_kernels("triton"))
+        monkeypatch.setattr(f"kvrelay_decode.sampling.{module}.AsyncHostCopy", ZeroCopy)
+    model = load_model(
+        read_model_info(Path(tiny("llama3").folder)), MetaWeights(), load_kernels("triton")
+    )
     runner = ModelRunner(model, Fingerprint("", "", 16), Capacity(256, 8, 1024, 0), kv_only=False)
     runner.warm_up()
     runner.capture_graphs(lambda forward: forward)
     engine = DecodeEngine(runner, sent := Recorder(), 30)
-    engine.steps_ahead = True
+    engine.overlap_scheduling = True
 
     settings = [
         {},

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from kvrelay.engine.memory import GpuShare
+from kvrelay.config.worker import GpuShare
 from kvrelay.options import DecodeOptions
 from kvrelay.protocol.messages import Pages
 from kvrelay_decode.pacing import Pacer, make_pacer, token_gap_seconds
@@ -11,9 +11,9 @@ from tests.support.models import prompt
 GAP, BACKLOG_GAP = 0.044, 0.065
 
 
-@pytest.mark.parametrize("steps_ahead", [False, True])
-def test_streams_step_once_a_gap_while_prefill_is_busy_and_freely_after(llama, steps_ahead):
-    pair = Pair(llama.folder, steps_ahead)
+@pytest.mark.parametrize("overlap_scheduling", [False, True])
+def test_streams_step_once_a_gap_while_prefill_is_busy_and_freely_after(llama, overlap_scheduling):
+    pair = Pair(llama.folder, overlap_scheduling)
     pair.decode.pacer = Pacer(GAP)
     stream = pair.submit(prompt(5), 40)
     for _ in range(4):
@@ -48,16 +48,16 @@ def stall_prefill(pair, prompts):
         pair.submit(prompt(40, seed=seed + 1), 3, hand_off=True)
 
 
-@pytest.mark.parametrize("steps_ahead", [False, True])
-def test_the_step_after_a_first_token_is_paced(llama, steps_ahead):
-    pair = Pair(llama.folder, steps_ahead)
+@pytest.mark.parametrize("overlap_scheduling", [False, True])
+def test_the_step_after_a_first_token_is_paced(llama, overlap_scheduling):
+    pair = Pair(llama.folder, overlap_scheduling)
     pair.decode.pacer = Pacer(GAP)
     stall_prefill(pair, 1)
     assert len(pair.tokens(pair.generate(prompt(5), 10))) == 1
 
 
 def test_a_stream_is_paced_again_once_it_has_been_recomputed(llama):
-    pair = Pair(llama.folder, steps_ahead=True)
+    pair = Pair(llama.folder, overlap_scheduling=True)
     pair.decode.pacer = Pacer(GAP)
     stall_prefill(pair, 1)
     stream = pair.generate(prompt(5), 10)

@@ -13,12 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrelay.grammar import GrammarError
+from kvrelay.kvcache.hashing import token_array
 from kvrelay.processors import LogitsProcessor
 from kvrelay.protocol.messages import Cancel, Origin, ProcessorCall
-from kvrelay.radix.names import token_array
 from kvrelay_decode.speculation import draft_model, speculator
 from kvrelay_decode.speculation.ngram import MATCH_LENGTHS, look_up
-from kvrelay_gateway.structured import lark
+from kvrelay_gateway.input.structured import lark
 from tests.support.engines import GATEWAY, Pair
 from tests.support.models import END_OF_TURN, prompt
 from tests.support.schemas import PERSON, SCHEMAS
@@ -80,9 +80,9 @@ def test_every_output_is_valid_and_the_same_with_jump_forward_on_and_off(pairs, 
 
 @pytest.mark.parametrize("speculative", [None, "ngram", "draft"])
 @pytest.mark.parametrize("jumps", [False, True])
-@pytest.mark.parametrize("steps_ahead", [False, True])
+@pytest.mark.parametrize("overlap_scheduling", [False, True])
 def test_any_mix_of_requests_gives_its_plain_tokens(
-    pairs, tiny, llama, eager, speculative, jumps, steps_ahead
+    pairs, tiny, llama, eager, speculative, jumps, overlap_scheduling
 ):
     repetitive = prompt(6) * 5
     requests = [
@@ -105,7 +105,7 @@ def test_any_mix_of_requests_gives_its_plain_tokens(
     decode = {"speculative": draft, "enable_jump_forward": jumps}
     pair = Pair(
         llama.folder,
-        steps_ahead,
+        overlap_scheduling,
         decode=decode,
         max_total_tokens=160,
         max_step_tokens=48,

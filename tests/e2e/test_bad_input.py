@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from kvrelay_gateway.api.schema import MAX_BODY_BYTES
+from kvrelay_gateway.limits import MAX_BODY_BYTES
 from tests.support.models import VOCAB_SIZE, prompt
 from tests.support.server import streamed_tokens, tokens_of
 

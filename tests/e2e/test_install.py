@@ -17,7 +17,7 @@ def run(*command, **options):
     return subprocess.check_output(list(map(str, command)), text=True, **options)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_serves(source, llama, tmp_path, pytestconfig):
     checkout, root = tmp_path / "checkout", pytestconfig.rootpath
     for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=root).splitlines():

@@ -120,6 +120,7 @@ def test_a_request_survives_its_prefill_worker(server, llama, signum):
     assert outbox_share(server) == 1
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_replaced(server):
     frozen = server.children()["prefill-0"]
     frozen.send_signal(signal.SIGSTOP)
@@ -139,13 +140,14 @@ def test_a_restarted_gateway_finds_the_workers_and_their_caches(server):
     assert cached_tokens(server.complete(prompt(100, "kept"), 1)) == 96
 
 
-def test_ctrl_c_lets_a_stream_finish_and_leaves_no_process(server):
-    children = server.children().values()
-    stream = server.stream(prompt(5), 1500)
-    first = next(stream)
-    server.process.send_signal(signal.SIGINT)
-    assert len(streamed_tokens([first, *stream])) == 1500
-    assert server.process.wait(60) == 0
+def test_ctrl_c_lets_a_stream_finish_and_leaves_no_process(llama):
+    with Server(llama.folder, "--prefill", 0) as server:
+        children = server.children().values()
+        stream = server.stream(prompt(5), 1500)
+        first = next(stream)
+        server.process.send_signal(signal.SIGINT)
+        assert len(streamed_tokens([first, *stream])) == 1500
+        assert server.process.wait(60) == 0
     assert not any(map(is_running, children))
 
 
@@ -182,6 +184,7 @@ def test_a_port_in_use_is_reported_at_once(llama):
         assert f"cannot listen on 127.0.0.1:{port}" in fails_with(llama.folder, "--port", port)
 
 
+@pytest.mark.slow
 def test_a_worker_that_cannot_start_ends_the_command(llama, tmp_path):
     folder = Path(shutil.copytree(llama.folder, tmp_path / "model"))
     (folder / "model.safetensors").unlink()

@@ -1,4 +1,4 @@
-from kvrelay.models.files import fetch_model
+from kvrelay.weights.hub import fetch_model
 from tests.support.models import CORPUS, SMOL, Oracle
 from tests.support.server import Server
 

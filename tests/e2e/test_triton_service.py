@@ -4,6 +4,7 @@ from tests.support.models import prompt
 from tests.support.server import Server, tokens_of
 
 
+@pytest.mark.slow
 @pytest.mark.interpreter
 def test_both_workers_on_interpreted_triton_kernels_give_transformers_tokens(tiny):
     model, tokens = tiny("qwen3"), prompt(40)

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay_gateway.text.reasoning import ReasoningSplitter, Thinking
-from kvrelay_gateway.text.tool_calls import CallRules, ToolCallParser
+from kvrelay_gateway.formats.reasoning import ReasoningSplitter, Thinking
+from kvrelay_gateway.formats.tool_calls import CallRules, ToolCallParser
 
 RULES = CallRules(names=frozenset("fg"))
 TRICKY = r'{"s": "}\"</tool_call>\\", "o": {"é": [{}]}}'

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrelay_gateway.api.readers import LIGHT_STRING_BYTES, Readers, is_light
+from kvrelay_gateway.input.readers import LIGHT_STRING_BYTES, BodyReaders, is_light
 
 
 async def test_bodies_are_read_side_by_side_and_come_out_in_order_of_arrival():
-    readers, done = Readers("test", 2), []
+    readers, done = BodyReaders("test", 2), []
     second_is_read = threading.Event()
 
     async def request(name, run, work):
@@ -26,7 +26,7 @@ async def test_bodies_are_read_side_by_side_and_come_out_in_order_of_arrival():
 
 
 async def test_a_body_that_fails_or_whose_client_leaves_holds_up_no_other():
-    readers, may_end, ran = Readers("test", 1), threading.Event(), []
+    readers, may_end, ran = BodyReaders("test", 1), threading.Event(), []
     works = may_end.wait, lambda: ran.append("left"), lambda: 1 / 0, lambda: "last"
     _, left, failed, last = tasks = [asyncio.create_task(readers.run(each)) for each in works]
     await asyncio.sleep(0)
@@ -39,7 +39,7 @@ async def test_a_body_that_fails_or_whose_client_leaves_holds_up_no_other():
 
 
 async def test_the_loop_turns_between_the_light_bodies_of_a_burst():
-    readers, events = Readers("test", 1), []
+    readers, events = BodyReaders("test", 1), []
 
     def work():
         events.append("body")

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from kvrelay.kvcache.hashing import token_array
 from kvrelay.protocol.messages import CacheChanges, Holder, Load, decode, encode
-from kvrelay.radix.names import token_array
 from kvrelay_gateway.scheduling import routing
 from kvrelay_gateway.scheduling.dispatcher import Dispatcher
 from tests.support.jobs import PAGE, add_worker, make_job, paths
@@ -115,6 +115,6 @@ def test_the_queue_asks_for_more_prefill_only_while_decode_has_room(sequences, p
 def test_a_sealed_message_arrives_as_the_open_one_does(prompt, output):
     job = make_job([], output=output)
     job.prompt = token_array(prompt)
-    arrived = decode(memoryview(encode(job.message("prefill", is_sealed=True))))
+    arrived = decode(memoryview(encode(job.message("prefill", is_preencoded=True))))
     assert arrived == job.message("prefill")
     assert arrived.tokens == prompt + output

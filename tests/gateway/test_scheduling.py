@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvrelay.kvcache.radix import RadixCache
 from kvrelay.protocol.messages import CacheChanges, Load, Sampling
-from kvrelay.radix.cache import RadixCache
 from kvrelay_gateway.scheduling.chains import Chains
 from kvrelay_gateway.scheduling.dispatcher import Dispatcher
 from kvrelay_gateway.scheduling.queue import WaitingQueue

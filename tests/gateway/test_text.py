@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import transformers
 from hypothesis import given
@@ -6,8 +8,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from kvrelay.errors import StartupError
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.text.stream import Detokenizer, StopStrings
-from kvrelay_gateway.text.tokenizer import ModelTokenizer
+from kvrelay_gateway.formats.detokenizer import Detokenizer, StopStrings
+from kvrelay_gateway.formats.tokenizer import ModelTokenizer
 from tests.support.models import CHATML, VOCAB_SIZE, byte_level_tokenizer
 
 
@@ -116,3 +118,24 @@ def test_a_folder_with_no_tokenizer_is_refused(tmp_path):
     transformers.Qwen2Config().save_pretrained(tmp_path)
     with pytest.raises(StartupError, match="tokenizer"):
         ModelTokenizer(tmp_path)
+
+
+def test_tokenizer_json_is_used_as_written_whatever_class_the_config_names(tmp_path):
+    theirs, text = byte_level_tokenizer(), "The quick  brown fox, 12"
+    theirs.save_pretrained(tmp_path)
+    config = tmp_path / "tokenizer_config.json"
+    config.write_text(
+        json.dumps(json.loads(config.read_text()) | {"tokenizer_class": "LlamaTokenizerFast"})
+    )
+    ours = ModelTokenizer(tmp_path)
+    assert (
+        ours.encode(text) == Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(text).ids
+    )
+    assert ours.decode(ours.encode(text)) == text
+
+
+def test_a_folder_with_only_a_vocabulary_and_merges_is_read_as_transformers_reads_it(tmp_path):
+    byte_level_tokenizer().backend_tokenizer.model.save(str(tmp_path))
+    transformers.Qwen2Config().save_pretrained(tmp_path)
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).encode("The quick fox")
+    assert ModelTokenizer(tmp_path).encode("The quick fox") == expected

@@ -10,12 +10,12 @@ import msgspec
 import pytest
 import torch
 
-from kvrelay.engine import device
+from kvrelay import device
 from kvrelay.engine.graphs import CaptureError, cuda_capture
 from kvrelay.options import EngineOptions
 from kvrelay.transfer.copier import Copier
-from kvrelay_cli.check.graphs import compare_with_eager
-from kvrelay_cli.check.results import Job
+from kvrelay_cli.commands.check.graphs import compare_with_eager
+from kvrelay_cli.commands.check.results import Job
 from kvrelay_kernels.batch import Span
 from tests.support.engines import make_runner, make_spec
 from tests.support.fake_cuda.streams import RaceError
@@ -37,7 +37,7 @@ def runner(llama):
         lambda x: x[x > 0],
         lambda x: x.nonzero(),
         lambda x: x + torch.tensor([1.0], device="cuda"),
-        lambda x: device.Fence(CUDA).wait(),
+        lambda x: device.Event(CUDA).wait(),
     ],
 )
 def test_a_sync_in_a_capture(fault):
@@ -82,14 +82,14 @@ def test_kvrelay_check_fails_graphs_that_are_not_replayed(llama, tmp_path, monke
 
 
 def test_no_fence_before_the_host_reads_a_download(monkeypatch):
-    assert device.Download(torch.ones(2, device="cuda")).wait() == [[1, 1]]
-    monkeypatch.setattr(device.Fence, "wait", lambda _: None)
+    assert device.AsyncHostCopy(torch.ones(2, device="cuda")).wait() == [[1, 1]]
+    monkeypatch.setattr(device.Event, "wait", lambda _: None)
     with pytest.raises(RaceError, match="tolist"):
-        device.Download(torch.ones(2, device="cuda")).wait()
+        device.AsyncHostCopy(torch.ones(2, device="cuda")).wait()
 
 
 def test_no_fence_before_a_side_stream_reads_a_frame(monkeypatch, caplog):
-    monkeypatch.setattr(device.Fence, "wait", lambda _: None)
+    monkeypatch.setattr(device.Event, "wait", lambda _: None)
     copier, frames, done = Copier(CUDA), [], threading.Event()
     copier.to_frame(torch.ones(8, device="cuda"), frames.append)
     copier.when_written(done.set)

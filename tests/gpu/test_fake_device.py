@@ -8,8 +8,10 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from kvrelay.options import EngineOptions
-from kvrelay_cli.check.command import STAGES, CheckOptions, check
+from kvrelay_cli.commands.check.command import STAGES, CheckOptions, check
 
 # These repeat another test's path on the host. `python -m tests.gpu.run --fake` runs them too.
 REPEATS = (
@@ -49,6 +51,7 @@ def test_the_gpu_tests_pass_and_planted_faults_are_caught(fake_gpu, pytestconfig
     assert "skipped" not in run.stdout.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_tiny_model_is_served_with_graphs_and_shared_memory(fake_gpu, monkeypatch, tmp_path):
     for name, value in fake_gpu.items():
         monkeypatch.setenv(name, value)

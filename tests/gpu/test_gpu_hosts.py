@@ -15,6 +15,7 @@ sys.exit(pytest.main(sys.argv[1:]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("marks", "status"), [("gpu", 0), ("not slow", 2)])
 def test_a_missing_client_is_an_error_unless_only_gpu_tests_run(marks, status, pytestconfig):
     files = "tests/e2e/test_bad_input.py", "tests/shared/test_sharing.py"

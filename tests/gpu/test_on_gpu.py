@@ -8,8 +8,8 @@ import transformers
 
 from kvrelay.protocol.messages import Origin
 from kvrelay_decode.speculation import draft_model
-from kvrelay_gateway.structured import lark
-from kvrelay_kernels import triton_ops, twins
+from kvrelay_gateway.input.structured import lark
+from kvrelay_kernels import reference, triton_ops
 from kvrelay_kernels.batch import Span
 from tests.support.engines import Pair, make_runner
 from tests.support.kernels import random_step
@@ -35,7 +35,7 @@ def test_the_top_pages_of_a_layer_of_over_2_to_the_31_elements():
     assert torch.equal(pool[0, 1].flatten(0, 1)[batch.slots.long()], qkv[:, -8:])
     torch.testing.assert_close(
         triton_ops.paged_attention(queries, pool[0], batch, None),
-        twins.paged_attention(queries, pool[0], batch, None),
+        reference.paged_attention(queries, pool[0], batch, None),
         atol=3e-2,
         rtol=3e-2,
     )
@@ -64,7 +64,7 @@ def test_padded_graphs_equal_eager_steps_and_padding_writes_nothing(llama, seque
 @pytest.mark.parametrize("family", FAMILIES)
 def test_float32_tokens_equal_transformers_through_graphs_and_the_hand_off(tiny, family):
     model = tiny(family)
-    pair = Pair(model.folder, steps_ahead=True, device="cuda", max_step_tokens=64)
+    pair = Pair(model.folder, overlap_scheduling=True, device="cuda", max_step_tokens=64)
     prompts = [prompt(length) for length in (300, 45, 17, 1, 2)]
     batch = [pair.submit(each, 12, hand_off=True) for each in prompts]
     pair.settle()
@@ -74,7 +74,7 @@ def test_float32_tokens_equal_transformers_through_graphs_and_the_hand_off(tiny,
 
 def test_bfloat16_logprobs_are_as_close_as_transformers_own(llama):
     tokens = prompt(300)
-    pair = Pair(llama.folder, steps_ahead=True, device="cuda", dtype="bfloat16")
+    pair = Pair(llama.folder, overlap_scheduling=True, device="cuda", dtype="bfloat16")
     report = pair.report(pair.generate(tokens, 0, score_from=1, top_logprobs=0))
     ours = torch.tensor([each.value for each in report.logprobs])
 
@@ -148,7 +148,7 @@ def test_forced_runs_and_drafts_in_graphs_give_the_plain_tokens(llama, speculati
     requests = [{"grammar": f"start: {lark.json_value(PERSON)}"}, {"logit_bias": {9: 50.0}}, {}]
     outputs = []
     for decode in ({"enable_jump_forward": False}, {"speculative": draft}):
-        pair = Pair(llama.folder, steps_ahead=True, device="cuda", decode=decode)
+        pair = Pair(llama.folder, overlap_scheduling=True, device="cuda", decode=decode)
         ids = [pair.submit(prompt(40), 60, **settings) for settings in requests]
         pair.settle()
         outputs.append(list(map(pair.tokens, ids)))

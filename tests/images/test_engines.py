@@ -317,7 +317,7 @@ def test_half_precision_rows_are_handed_on(idefics):
 
 
 def test_a_prefill_worker_imports_transformers_only_for_a_tower():
-    imports = "import sys, kvrelay.engine.worker, kvrelay_prefill.engine"
+    imports = "import sys, kvrelay.worker.process, kvrelay_prefill.engine"
     subprocess.run(
         [sys.executable, "-c", f"{imports}; sys.exit('transformers' in sys.modules)"], check=True
     )

@@ -12,13 +12,13 @@ from PIL import ExifTags, Image
 
 from kvrelay.errors import StartupError
 from kvrelay.options import GatewayOptions
-from kvrelay_gateway.api.schema import ImageUrl
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.images import reader
-from kvrelay_gateway.images.decoding import FORMATS, decode_picture
-from kvrelay_gateway.images.memory import ImageMemory
-from kvrelay_gateway.images.reader import ImageReader
-from kvrelay_gateway.images.sources import BadImage, ImageSources
+from kvrelay_gateway.input.images import reader
+from kvrelay_gateway.input.images.decoding import FORMATS, decode_picture
+from kvrelay_gateway.input.images.memory import ImageMemory
+from kvrelay_gateway.input.images.reader import ImageReader
+from kvrelay_gateway.input.images.sources import BadImage, ImageSources
+from kvrelay_gateway.input.messages import ImageUrl
 from tests.support.images import TEMPLATE, TILE_SIDE, TILE_TOKENS, data_url, picture, saved
 from tests.support.jobs import make_job
 

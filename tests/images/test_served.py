@@ -16,8 +16,8 @@ import pytest
 from PIL import Image, ImageDraw
 
 import kvrelay
-from kvrelay_gateway.api.schema import MAX_BODY_BYTES
-from kvrelay_gateway.images.sources import BadImage, ImageSources
+from kvrelay_gateway.input.images.sources import BadImage, ImageSources
+from kvrelay_gateway.limits import MAX_BODY_BYTES
 from tests.support.cluster import Cluster
 from tests.support.images import SMOL_VLM, ImageOracle, chat_body, data_url, picture, saved
 from tests.support.server import (

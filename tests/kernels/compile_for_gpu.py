@@ -20,11 +20,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from kvrelay.config.model import ModelInfo, Rope
 from kvrelay.engine.runner import ModelRunner
-from kvrelay.models.config import ModelConfig, Rope
-from kvrelay.models.decoder import Decoder
-from kvrelay.models.weights import RandomWeights
+from kvrelay.models.registry import build_model
 from kvrelay.protocol.messages import Capacity, Fingerprint
+from kvrelay.weights.checkpoint import RandomWeights
+from kvrelay.weights.loader import Loader
 from kvrelay_kernels import load_kernels
 from kvrelay_kernels.batch import SamplingBatch, Span
 
@@ -65,27 +66,32 @@ def main(capability, dtype, head_dim, page_size=16, kv_dtype=None):
     JITFunction.run = compile_only
 
     is_qwen_like = head_dim == 128
-    config = ModelConfig(
+    family = "qwen3:Qwen3ForCausalLM" if is_qwen_like else "mistral:MistralForCausalLM"
+    config = ModelInfo(
+        model_class=f"kvrelay.models.{family}",
+        settings={
+            "attention_bias": False,
+            "layer_types": ["full_attention"],
+            "sliding_window": 300,
+        },
         vocab_size=9001,
         hidden_size=64,
         intermediate_size=96,
         num_heads=32 if is_qwen_like else 15,
         num_kv_heads=8 if is_qwen_like else 5,
         head_dim=head_dim,
-        windows=(None if is_qwen_like else 300,),
+        num_layers=1,
         context_length=4096,
         rope=Rope(10000.0),
         norm_eps=1e-5,
-        qk_norm=is_qwen_like,
-        qkv_bias=False,
-        output_bias=False,
-        mlp_bias=False,
         tied_embeddings=True,
         dtype=dtype,
         eos_tokens=(),
     )
     kernels = load_kernels("triton")
-    model = Decoder(config, RandomWeights(torch.device("cpu"), getattr(torch, dtype)), kernels)
+    model = build_model(
+        Loader(config, RandomWeights(torch.device("cpu"), getattr(torch, dtype)), kernels=kernels)
+    )
     runner = ModelRunner(
         model, Fingerprint("", dtype, int(page_size)), Capacity(256, 256, 512, 0), kv_only=False
     )

@@ -17,11 +17,10 @@ from msgspec.structs import replace
 from triton.runtime.jit import JITFunction
 
 from kvrelay.engine.runner import ModelRunner
-from kvrelay.models.config import read_config
-from kvrelay.models.decoder import Decoder
-from kvrelay.models.storage import Storage
-from kvrelay.models.weights import RandomWeights
+from kvrelay.models.registry import build_model, read_model_info
 from kvrelay.protocol.messages import Capacity, Fingerprint
+from kvrelay.weights.checkpoint import RandomWeights
+from kvrelay.weights.loader import Loader, Storage
 from kvrelay_kernels import triton_ops
 from kvrelay_kernels.batch import Span
 from tests.kernels.compile_for_gpu import TargetOnly
@@ -40,17 +39,17 @@ def main(folder, capability, dtype, row_counts):
             compiled[kernel.hash] = kernel.name, kernel.metadata.shared, bool(spills)
 
     JITFunction.run = compile_only
-    config = replace(read_config(folder), hidden_size=512)
+    config = replace(read_model_info(folder), hidden_size=512)
     weights = RandomWeights(torch.device("cpu"), getattr(torch, dtype))
     models = {
-        format: Decoder(config, weights, triton_ops, storage=Storage(format, format == "mxfp4"))
+        format: build_model(Loader(config, weights, Storage(format, format == "mxfp4"), triton_ops))
         for format in (None, "fp8", "int4", "mxfp4")
     }
     for rows in row_counts:
         x = weights.load("x", rows, config.hidden_size)
         for format, model in models.items():
             layer = model.layers[1]
-            layer.experts(x) if format in (None, "mxfp4") else layer.qkv(x)
+            layer.mlp(x) if format in (None, "mxfp4") else layer.attention.qkv(x)
 
     triton.knobs.runtime.jit_cache_hook = lambda *, repr, key, **_: (
         asked.append((repr, key)) or True

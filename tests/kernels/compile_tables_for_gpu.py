@@ -16,7 +16,7 @@ import triton
 from triton.backends.nvidia import compiler
 from triton.runtime.jit import JITFunction
 
-from kvrelay_kernels.matrix import CODE_BITS, Matrix, pack_codes
+from kvrelay_kernels.matrix import CODE_BITS, PackedWeight, pack_codes
 from kvrelay_kernels.triton_ops import attention, expand_kv, gemm
 from tests.kernels.compile_for_gpu import TargetOnly
 from tests.support.kernels import random_step
@@ -54,7 +54,7 @@ def attention_variants(dtype):
 
 def zeros_matrix(format, dtype, experts=1, outputs=256, inputs=1024):
     if format == "plain":
-        return Matrix.plain(torch.zeros(experts, outputs, inputs, dtype=dtype))
+        return PackedWeight.plain(torch.zeros(experts, outputs, inputs, dtype=dtype))
     codes = pack_codes(torch.zeros(outputs, inputs, dtype=torch.uint8), CODE_BITS[format])
     group_size, scale = {
         "fp8": (128, torch.float32),
@@ -63,7 +63,7 @@ def zeros_matrix(format, dtype, experts=1, outputs=256, inputs=1024):
     }[format]
     scales = torch.zeros(experts, inputs // group_size, outputs, dtype=scale)
     shape = experts, outputs, inputs
-    return Matrix(format, shape, codes.repeat(experts, 1, 1, 1), group_size, scales)
+    return PackedWeight(format, shape, codes.repeat(experts, 1, 1, 1), group_size, scales)
 
 
 def gemm_variants(dtype):

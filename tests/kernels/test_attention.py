@@ -3,10 +3,10 @@ import random
 import pytest
 import torch
 
-from kvrelay_kernels import triton_ops, twins
+from kvrelay_kernels import reference, triton_ops
 from kvrelay_kernels.batch import BatchLayout, RaggedBatch, Span
+from kvrelay_kernels.reference.bundles import plan_calls
 from kvrelay_kernels.triton_ops import attention
-from kvrelay_kernels.twins.bundles import plan_calls
 from tests.support.kernels import (
     attention_by_definition,
     on_device,
@@ -27,7 +27,7 @@ def make(target, lengths, *, group=3, kv_heads=2, head_dim=64, page_size=16, lay
 @pytest.mark.parametrize("window", [None, 1, 40])
 def test_twin_equals_the_definition(target, window):
     queries, kv, batch, spans = make(target, MIXED)
-    actual = twins.paged_attention(queries, kv, batch, window)
+    actual = reference.paged_attention(queries, kv, batch, window)
     target.assert_close(actual, attention_by_definition(queries, kv, spans, window))
 
 
@@ -35,7 +35,7 @@ def test_twin_equals_the_definition(target, window):
 @pytest.mark.parametrize("cached", [0, 37])
 def test_twin_equals_the_definition_on_a_chunk_of_several_blocks(target, window, cached):
     queries, kv, batch, spans = make(target, [(cached, 300)], head_dim=8)
-    actual = twins.paged_attention(queries, kv, batch, window)
+    actual = reference.paged_attention(queries, kv, batch, window)
     target.assert_close(actual, attention_by_definition(queries, kv, spans, window))
 
 
@@ -49,7 +49,7 @@ def test_twin_equals_the_definition_on_pages_in_a_row_in_any_layer(target, windo
     batch = on_device(spans, 16, 3, target.device)
     queries = target.randn(len(batch.tokens), 6, 8)
     for kv in torch.stack([random_kv(target, spans, 16, 2, 8) for _layer in range(2)]):
-        actual = twins.paged_attention(queries, kv, batch, window)
+        actual = reference.paged_attention(queries, kv, batch, window)
         target.assert_close(actual, attention_by_definition(queries, kv, spans, window))
 
 
@@ -70,7 +70,7 @@ def test_twin_equals_the_definition_on_any_tree_of_prefixes(target):
         queries = target.randn(len(batch.tokens), 2 * group, 8)
         for _layer in range(2):
             kv = random_kv(target, spans, page_size, 2, 8)
-            actual = twins.paged_attention(queries, kv, batch, window)
+            actual = reference.paged_attention(queries, kv, batch, window)
             target.assert_close(actual, attention_by_definition(queries, kv, spans, window))
 
 
@@ -96,7 +96,7 @@ def test_kernel_matches_twin(target, shape, window):
     queries, kv, batch, _ = make(target, MIXED, **shape)
     target.assert_close(
         triton_ops.paged_attention(queries, kv, batch, window),
-        twins.paged_attention(queries, kv, batch, window),
+        reference.paged_attention(queries, kv, batch, window),
     )
 
 
@@ -107,7 +107,7 @@ def test_long_sequences_are_split_between_programs(target, window, monkeypatch):
     assert len(batch.short_tiles) == 3 and len(batch.long_tiles) == 2
     target.assert_close(
         triton_ops.paged_attention(queries, kv, batch, window),
-        twins.paged_attention(queries, kv, batch, window),
+        reference.paged_attention(queries, kv, batch, window),
     )
 
 
@@ -116,5 +116,5 @@ def test_padding_tiles_change_nothing(target):
     queries, kv, batch, _ = make(target, [(20, 1), (70, 1), (3, 7)], layout=layout)
     target.assert_close(
         triton_ops.paged_attention(queries, kv, batch, None)[:9],
-        twins.paged_attention(queries, kv, batch, None)[:9],
+        reference.paged_attention(queries, kv, batch, None)[:9],
     )

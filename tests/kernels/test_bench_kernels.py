@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from kvrelay.errors import StartupError
-from kvrelay_cli.bench import kernels, kernels_report, kernels_sweep, kernels_timing
-from kvrelay_cli.bench.kernels_cases import FAMILIES, Step, attention
+from kvrelay_cli.commands.bench import kernels, kernels_report, kernels_sweep, kernels_timing
+from kvrelay_cli.commands.bench.kernels_cases import FAMILIES, Step, attention
 from kvrelay_kernels import load_kernels
 from kvrelay_kernels.triton_ops.tile_table import Tuning, Tunings
 

@@ -23,9 +23,9 @@ KERNELS = {
     ("capability", "dtype", "head_dim", "page_size", "kv_dtype"),
     [
         (90, "bfloat16", 128, 64, "bfloat16"),
-        (90, "float32", 64, 16, "float32"),
-        (80, "bfloat16", 128, 16, "bfloat16"),
-        (80, "float16", 64, 64, "float8_e4m3fn"),
+        pytest.param(90, "float32", 64, 16, "float32", marks=pytest.mark.slow),
+        pytest.param(80, "bfloat16", 128, 16, "bfloat16", marks=pytest.mark.slow),
+        pytest.param(80, "float16", 64, 64, "float8_e4m3fn", marks=pytest.mark.slow),
         pytest.param(90, "bfloat16", 128, 16, "float8_e4m3fn", marks=pytest.mark.slow),
         pytest.param(90, "float16", 64, 16, "float16", marks=pytest.mark.slow),
         pytest.param(89, "bfloat16", 128, 64, "bfloat16", marks=pytest.mark.slow),

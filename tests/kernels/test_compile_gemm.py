@@ -15,13 +15,14 @@ from tests.kernels.test_gemm import random_experts
 EVERY_TILE = [1, 48, 200, 512]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "dtype", "rows"),
     [
         (90, "bfloat16", [1]),
-        pytest.param(90, "bfloat16", EVERY_TILE, marks=pytest.mark.slow),
-        pytest.param(90, "float32", [1], marks=pytest.mark.slow),
-        pytest.param(80, "float16", EVERY_TILE, marks=pytest.mark.slow),
+        (90, "bfloat16", EVERY_TILE),
+        (90, "float32", [1]),
+        (80, "float16", EVERY_TILE),
     ],
 )
 def test_the_gemm_compiles_fits_and_is_warmed_up(tiny, capability, dtype, rows, pytestconfig):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvrelay_kernels import triton_ops, twins
+from kvrelay_kernels import reference, triton_ops
 from kvrelay_kernels.batch import BatchLayout
 from kvrelay_kernels.triton_ops import expand_kv
 from tests.support.kernels import random_step
@@ -16,7 +16,7 @@ def as_bytes(tensor):
     return tensor.view(torch.uint8)
 
 
-@pytest.mark.parametrize("ops", [triton_ops, twins])
+@pytest.mark.parametrize("ops", [triton_ops, reference])
 def test_storing_rounds_to_the_nearest_and_saturates(target, ops):
     ties = (FINITE[1:] + FINITE[:-1]) / 2
     beyond = torch.tensor([1e-6, 449, 465, 500, 6e4])
@@ -33,7 +33,7 @@ def test_storing_rounds_to_the_nearest_and_saturates(target, ops):
         assert torch.equal(half.float().flatten(0, 1)[batch.slots], expected)
 
 
-@pytest.mark.parametrize("ops", [triton_ops, twins])
+@pytest.mark.parametrize("ops", [triton_ops, reference])
 def test_attention_reads_every_value_exactly(target, ops):
     batch, spans, pages = random_step([(0, 1)], 4, 1, target.device)
     values = torch.cat([FINITE, -FINITE, torch.zeros(2)]).view(1, 4, 64).to(target.device)
@@ -43,18 +43,18 @@ def test_attention_reads_every_value_exactly(target, ops):
     assert torch.equal(out.float(), values)
 
 
-@pytest.mark.parametrize("ops", [triton_ops, twins])
+@pytest.mark.parametrize("ops", [triton_ops, reference])
 def test_attention_equals_that_over_the_same_values_in_the_models_dtype(target, ops):
     batch, _, pages = random_step([(150, 1), (33, 2), (95, 37)], 16, 3, target.device)
     kv = target.randn(2, pages, 16, 2, 64).to(E4M3)
     queries = target.randn(40, 6, 64)
     target.assert_close(
         ops.paged_attention(queries, kv, batch, None),
-        twins.paged_attention(queries, kv.to(target.dtype), batch, None),
+        reference.paged_attention(queries, kv.to(target.dtype), batch, None),
     )
 
 
-@pytest.mark.parametrize("ops", [triton_ops, twins])
+@pytest.mark.parametrize("ops", [triton_ops, reference])
 def test_pages_move_byte_for_byte(device, ops):
     before = torch.randint(256, (3, 2, 9, 16, 5, 64), dtype=torch.uint8, device=device)
     pool = before.clone().view(E4M3)

@@ -12,12 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay.engine.graphs import cuda_capture
-from kvrelay_kernels import triton_ops, twins
-from kvrelay_kernels.matrix import CODE_BITS, Matrix, expand_scales, pack_codes, pack_scales
+from kvrelay_kernels import reference, triton_ops
+from kvrelay_kernels.matrix import CODE_BITS, PackedWeight, expand_scales, pack_codes, pack_scales
+from kvrelay_kernels.reference.gemm import dequantize
 from kvrelay_kernels.triton_ops import expand_weights, gemm
 from kvrelay_kernels.triton_ops.codes import _as_halves
 from kvrelay_kernels.triton_ops.experts import route
-from kvrelay_kernels.twins.gemm import dequantize
 from tests.kernels.conftest import Target
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -30,7 +30,7 @@ def random_matrix(format, shape, target, group_size=32, has_zeros=False):
     experts, outputs, inputs = shape
     if format == "plain":
         weights = target.randn(*shape) / inputs**0.5
-        return Matrix.plain(weights), weights
+        return PackedWeight.plain(weights), weights
     codes = torch.randint(len(VALUES[format]), shape)
     codes[VALUES[format][codes].isnan()] = 0
     by_group = experts, -(-inputs // group_size), outputs
@@ -48,7 +48,7 @@ def random_matrix(format, shape, target, group_size=32, has_zeros=False):
     middle = spread(zeros) if has_zeros else 8 * (format == "int4")
     weights = (VALUES[format][codes] - middle) * spread(factors)
     values = torch.stack([pack_codes(each.byte(), CODE_BITS[format]) for each in codes])
-    matrix = Matrix(format, shape, values, group_size, scales, zeros)
+    matrix = PackedWeight(format, shape, values, group_size, scales, zeros)
     return matrix.map(lambda each: each.to(target.device)), weights.to(*target)
 
 
@@ -76,7 +76,7 @@ def test_quantized_matmul(target, format, group_size, has_zeros, rows, outputs, 
     x = target.randn(rows, inputs)
     expected = F.linear(x.float(), weights[0].float()).to(target.dtype)
     assert torch.equal(dequantize(matrix).T.to(target.dtype), weights[0])
-    for ops in (triton_ops, twins):
+    for ops in (triton_ops, reference):
         target.assert_close(ops.quantized_matmul(x, matrix), expected)
 
 
@@ -135,7 +135,7 @@ def test_mix_experts(target, format, experts, top_k, normalize, rows, wide):
     shares = logits.softmax(-1) * (logits >= logits.topk(top_k).values[:, -1:])
     shares /= shares.sum(-1, keepdim=True) if normalize else 1
     expected = (every_expert * shares[:, :, None]).sum(1).to(target.dtype)
-    for ops in (triton_ops, twins):
+    for ops in (triton_ops, reference):
         target.assert_close(ops.mix_experts(x, logits, *matrices, top_k, normalize), expected)
 
 
@@ -159,7 +159,7 @@ def test_rows_with_no_slot_go_to_no_expert(target):
     assert route(logits, 2, True, slots).counts.tolist() == chosen.bincount(minlength=5).tolist()
     target.assert_close(
         triton_ops.mix_experts(x, logits, *matrices, 2, True, slots)[real],
-        twins.mix_experts(x[real], logits[real], *matrices, 2, True),
+        reference.mix_experts(x[real], logits[real], *matrices, 2, True),
     )
 
 
@@ -179,10 +179,10 @@ def test_packed_scales_give_the_same_bits(target, rows):
     packed, unpacked = packed_and_unpacked(target)
     # Many rows take long to interpret, and are left to the test of replays.
     is_quick = target.device == "cuda" or (rows <= 8 and target.dtype == torch.float16)
-    for ops in (twins, triton_ops) if is_quick else (twins,):
+    for ops in (reference, triton_ops) if is_quick else (reference,):
         expected = ops.mix_experts(x, logits, *unpacked, 6, True)
         assert torch.equal(ops.mix_experts(x, logits, *packed, 6, True), expected)
-        target.assert_close(expected, twins.mix_experts(x, logits, *unpacked, 6, True))
+        target.assert_close(expected, reference.mix_experts(x, logits, *unpacked, 6, True))
 
 
 @pytest.mark.parametrize("rows", [1, 8, 48, 256])
@@ -224,7 +224,7 @@ def test_scales_are_packed_only_where_that_is_exact(bases, span, of_zeros):
     if of_zeros is not None:
         codes[3, 32:64], scales[:, 1, 3] = 8 * torch.randint(2, (32,)), of_zeros  # 8 is minus zero
     values = pack_codes(codes, 4).repeat(len(bases), 1, 1, 1)
-    matrix = Matrix("mxfp4", (len(bases), 6, 96), values, 32, scales)
+    matrix = PackedWeight("mxfp4", (len(bases), 6, 96), values, 32, scales)
 
     packed = pack_scales(matrix)
     assert (packed is matrix) == (span > 15)
@@ -235,7 +235,7 @@ def test_scales_are_packed_only_where_that_is_exact(bases, span, of_zeros):
         assert changed == ([[1, 3]] if is_outside else [])
 
 
-@pytest.mark.parametrize("ops", [triton_ops, twins])
+@pytest.mark.parametrize("ops", [triton_ops, reference])
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
@@ -254,6 +254,6 @@ def test_scales_are_packed_only_where_that_is_exact(bases, span, of_zeros):
 )
 def test_the_launcher_refuses_a_layout_that_is_not_as_declared(ops, spoil, cause):
     values, scales = torch.zeros(1, 1, 8, 16).short(), torch.zeros(1, 2, 8).byte()
-    matrix = pack_scales(Matrix("mxfp4", (1, 8, 64), values, 32, scales))
+    matrix = pack_scales(PackedWeight("mxfp4", (1, 8, 64), values, 32, scales))
     with pytest.raises(ValueError, match=cause):
         ops.quantized_matmul(torch.zeros(2, 64), spoil(matrix))

@@ -10,10 +10,10 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from kvrelay_kernels import triton_ops, twins
+from kvrelay_kernels import reference, triton_ops
 from kvrelay_kernels.batch import SamplingBatch
+from kvrelay_kernels.reference.sampling import filter_cutoff
 from kvrelay_kernels.triton_ops import sampling
-from kvrelay_kernels.twins.sampling import filter_cutoff
 
 # temperature, top_k, top_p, min_p
 SETTINGS = [
@@ -40,10 +40,10 @@ def test_kernel_draws_the_twins_tokens(device, vocab_size, with_filters):
     logits[6:12] = logits[6:12].round()  # many ties, as bfloat16 logits have
     logits[12:, ::3] = -float("inf")  # banned tokens
     batch = describe(SETTINGS * 3, device, with_filters)
-    assert triton_ops.sample(logits, batch).tolist() == twins.sample(logits, batch).tolist()
+    assert triton_ops.sample(logits, batch).tolist() == reference.sample(logits, batch).tolist()
 
 
-@pytest.mark.parametrize("ops", [triton_ops, twins])
+@pytest.mark.parametrize("ops", [triton_ops, reference])
 @pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_broken_row_still_gives_a_valid_token(device, ops, value):
@@ -70,7 +70,7 @@ def test_draws_follow_transformers_distribution(setting):
     expected = expected.softmax(-1)[0]
 
     draws = 3000
-    tokens = twins.sample(logits.expand(draws, -1), describe([setting] * draws))
+    tokens = reference.sample(logits.expand(draws, -1), describe([setting] * draws))
     shares = tokens.bincount(minlength=30) / draws
     assert not shares[expected == 0].any()
     four_sigma = 4 * (expected * (1 - expected) / draws).sqrt()
@@ -85,7 +85,7 @@ def test_masks_ban_what_llguidance_would_and_leave_other_rows_alone(device, voca
     expected = logits.clone()
     for row, mask in zip(rows, masks, strict=True):
         apply_token_bitmask_inplace(expected[row].numpy(), mask.numpy())
-    for kernels in (twins, triton_ops):
+    for kernels in (reference, triton_ops):
         actual = logits.clone().to(device)
         kernels.apply_masks(actual, rows.to(device), masks.to(device))
         assert torch.equal(actual.cpu(), expected)
@@ -110,7 +110,7 @@ def test_each_pass_narrows_the_search_eight_times(setting, monkeypatch):
     passes, narrow = [], sampling._narrow
     monkeypatch.setattr(sampling, "_narrow", lambda *given: passes.append(1) or narrow(*given))
     logits, batch = 3 * torch.randn(1, 128_256), describe([setting])
-    assert triton_ops.sample(logits, batch).tolist() == twins.sample(logits, batch).tolist()
+    assert triton_ops.sample(logits, batch).tolist() == reference.sample(logits, batch).tolist()
     distances = (logits - filter_cutoff(logits[0], *setting)).abs()
     span_in_gaps = (logits.max() - logits.min()) / distances[distances > 0].min()
     # One more pass finds that a single logit is left.

@@ -10,9 +10,9 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from kvrelay.engine import startup
 from kvrelay.engine.graphs import CaptureError, cuda_capture
-from kvrelay.parallel import group
+from kvrelay.engine.tensor_parallel import group
+from kvrelay.worker import startup
 from tests.support.engines import Pair
 from tests.support.models import prompt
 

@@ -11,11 +11,11 @@ import pytest
 from kvrelay.directory import redis as redis_directory
 from kvrelay.directory.embedded import EmbeddedDirectory
 from kvrelay.directory.redis import WORKERS_KEY, RedisDirectory, cache_key, lease_key
-from kvrelay.engine.presence import Presence
-from kvrelay.protocol.auth import Credentials
+from kvrelay.net.auth import Credentials
+from kvrelay.net.sockets import SocketManager
 from kvrelay.protocol.messages import Announce, CacheChanges, Status
-from kvrelay.protocol.switchboard import Switchboard
-from kvrelay_gateway.roster import Roster
+from kvrelay.worker.heartbeat import Heartbeat
+from kvrelay_gateway.cluster.registry import WorkerRegistry
 from kvrelay_gateway.scheduling.dispatcher import Dispatcher
 from tests.support.tools import RedisServer
 
@@ -41,8 +41,8 @@ class Member:
 
 class Worker(Member):
     def __init__(self, id, directory, credentials):
-        board = Switchboard(lambda peer, message, _: presence.handle(peer, message), credentials)
-        presence = Presence(board.send, Status)
+        board = SocketManager(lambda peer, message, _: presence.handle(peer, message), credentials)
+        presence = Heartbeat(board.send, Status)
         self.feed, self.names = presence.feed, set()
         info = Announce(id, "decode", "host", 1, board.listen("127.0.0.1"), None, time.time())
         self.start(directory.advertise(info, self.feed), board.close)
@@ -55,8 +55,8 @@ class Worker(Member):
 class Gateway(Member):
     def __init__(self, directory):
         self._dispatcher = Dispatcher("lpm", 60)
-        roster = Roster(self._dispatcher, Mock(), CREDENTIALS, patience=30)
-        self.start(directory.watch(roster), roster.close)
+        registry = WorkerRegistry(self._dispatcher, Mock(), CREDENTIALS, patience=30)
+        self.start(directory.watch(registry), registry.close)
 
     @property
     def index(self):

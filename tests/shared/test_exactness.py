@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kvrelay.engine.graphs import BUCKETS
-from kvrelay.models.files import fetch_model
+from kvrelay.weights.hub import fetch_model
 from kvrelay_kernels.batch import Span
 from tests.support.engines import Pair, make_runner
 from tests.support.models import FAMILIES, SMOL, Oracle, prompt
@@ -12,7 +12,7 @@ from tests.support.models import FAMILIES, SMOL, Oracle, prompt
 COUNT = 12
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, SMOL])
+@pytest.fixture(scope="module", params=[*FAMILIES, pytest.param(SMOL, marks=pytest.mark.slow)])
 def model(request, tiny):
     if request.param != SMOL:
         model = tiny(request.param)
@@ -42,7 +42,11 @@ def test_chunked_preempted_and_handed_off(model, hand_off):
     model, prompts = model
     # The first two prompts fit together, but their replies do not.
     pair = Pair(
-        model.folder, steps_ahead=hand_off, page_size=4, max_step_tokens=13, max_total_tokens=88
+        model.folder,
+        overlap_scheduling=hand_off,
+        page_size=4,
+        max_step_tokens=13,
+        max_total_tokens=88,
     )
     batch = [pair.submit(each, COUNT, hand_off=hand_off) for each in prompts]
     pair.settle()
@@ -71,12 +75,12 @@ def test_a_real_mixture_of_experts():
 
 @pytest.mark.interpreter
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding rows hold garbage
-@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.parametrize("family", ["qwen2", pytest.param("qwen3", marks=pytest.mark.slow)])
 def test_triton_kernels_on_the_padded_buffers_of_graphs(tiny, family, monkeypatch):
     """A stand-in capture keeps what a graph keeps: fixed buffers, shapes and grids."""
     monkeypatch.setattr("kvrelay_kernels.triton_ops.attention.MAX_SPLITS", 2)
     model = tiny(family)
-    pair = Pair(model.folder, steps_ahead=True, kernels="triton", max_step_tokens=16)
+    pair = Pair(model.folder, overlap_scheduling=True, kernels="triton", max_step_tokens=16)
     replays = []
     for engine in (pair.prefill, pair.decode):
         engine.runner.capture_graphs(lambda forward: lambda: replays.append(1) or forward())

@@ -6,7 +6,7 @@ from tests.support.models import prompt
 
 
 def test_it_doubles_a_16_bit_pool_and_halves_its_pages(llama, monkeypatch):
-    monkeypatch.setattr("kvrelay.engine.memory.CPU_POOL_BYTES", 2**20)
+    monkeypatch.setattr("kvrelay.worker.memory.CPU_POOL_BYTES", 2**20)
     plain, small = (
         make_runner(llama.folder, dtype="float16", max_total_tokens=None, kv_cache_dtype=kind)
         for kind in ("auto", "fp8")

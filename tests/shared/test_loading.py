@@ -1,18 +1,20 @@
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from kvrelay.engine import memory
 from kvrelay.errors import StartupError
-from kvrelay.models.config import read_config
-from kvrelay.models.files import fetch_model
+from kvrelay.models.registry import read_model_info
 from kvrelay.options import ClusterOptions
-from kvrelay_cli.serve import gpu_share
-from tests.support.engines import make_runner
+from kvrelay.weights.hub import fetch_model
+from kvrelay.worker import memory
+from kvrelay_cli.launcher.gpu_assignment import gpu_share
+from tests.support.engines import make_runner, qkv_weight
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -47,7 +49,12 @@ def edit_tensors(folder, edit):
 def test_what_cannot_be_run_exactly_is_named(folder, changes, cause):
     edit_json(folder / "config.json", **changes)
     with pytest.raises(StartupError, match=cause):
-        read_config(folder)
+        read_model_info(folder)
+
+
+def test_importing_every_family_loads_no_torch():
+    program = "import sys, kvrelay.models.registry; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_an_older_config_reads_like_todays(tiny, folder):
@@ -58,14 +65,14 @@ def test_an_older_config_reads_like_todays(tiny, folder):
     config["torch_dtype"] = config.pop("dtype")
     del config["head_dim"]
     (folder / "config.json").write_text(json.dumps(config, indent=2), "utf-8-sig", newline="\r\n")
-    assert read_config(folder) == read_config(today)
+    assert read_model_info(folder) == read_model_info(today)
 
 
 def test_end_tokens_come_from_the_generation_config_if_it_has_any(folder):
     edit_json(folder / "generation_config.json", eos_token_id=[5, 9])
-    assert read_config(folder).eos_tokens == (5, 9)
+    assert read_model_info(folder).eos_tokens == (5, 9)
     edit_json(folder / "generation_config.json", eos_token_id=None)
-    assert read_config(folder).eos_tokens == (1,)
+    assert read_model_info(folder).eos_tokens == (1,)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +112,7 @@ def test_experts_that_are_saved_as_transformers_holds_them_load_alike(tiny, fami
     assert any(name.endswith("gate_up_proj") for name in load_file(tmp_path / "model.safetensors"))
     x = torch.randn(7, 96)
     fused, original = (make_runner(each).model.layers[1] for each in (str(tmp_path), model.folder))
-    assert torch.equal(fused.experts(x), original.experts(x))
+    assert torch.equal(fused.mlp(x), original.mlp(x))
 
 
 def test_a_git_lfs_pointer_and_a_missing_shard_are_named(folder, tiny, tmp_path):
@@ -130,8 +137,8 @@ def test_the_fingerprint_follows_the_weights_and_not_the_folder(folder, llama):
 def test_dummy_weights_need_no_file_and_are_the_same_every_time(folder):
     (folder / "model.safetensors").unlink()
     first, second = (make_runner(str(folder), load_format="dummy").model for _ in range(2))
-    assert torch.equal(first.layers[1].qkv.weight, second.layers[1].qkv.weight)
-    assert not torch.equal(first.layers[0].qkv.weight, first.layers[1].qkv.weight)
+    assert torch.equal(qkv_weight(first, 1), qkv_weight(second, 1))
+    assert not torch.equal(qkv_weight(first, 0), qkv_weight(first, 1))
 
 
 def test_a_path_that_does_not_exist_is_named(tmp_path):

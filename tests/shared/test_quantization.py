@@ -11,18 +11,18 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
+from kvrelay.config.quantization import ONLINE_SCHEMES, QuantizationConfig, read_scheme
 from kvrelay.errors import StartupError
-from kvrelay.models.codes import quantize, to_matrix
-from kvrelay.models.config import read_config
-from kvrelay.models.decoder import Decoder
-from kvrelay.models.formats import Projection, Reader
-from kvrelay.models.schemes import AS_IT_LOADS, Scheme, read_scheme
-from kvrelay.models.shard import WHOLE, Shard
-from kvrelay.models.storage import Storage
-from kvrelay.models.weights import Checkpoint, RandomWeights
-from kvrelay_kernels import twins
-from kvrelay_kernels.twins.gemm import dequantize
-from tests.support.engines import Pair, make_runner
+from kvrelay.models.registry import read_model_info
+from kvrelay.weights.checkpoint import Checkpoint, RandomWeights
+from kvrelay.weights.loader import Storage
+from kvrelay.weights.quant.online import quantize
+from kvrelay.weights.quant.stored import Reader
+from kvrelay.weights.quant.values import to_matrix
+from kvrelay.weights.shard import WHOLE, Projection, Shard
+from kvrelay_kernels import reference
+from kvrelay_kernels.reference.gemm import dequantize
+from tests.support.engines import Pair, load_model, make_runner, matrices
 from tests.support.models import prompt
 from tests.support.quantized import FORMATS, PROJECTIONS, QuantizedModel, pack_int4
 
@@ -61,17 +61,17 @@ def assert_like_its_oracle(model, **options):
 
 def load(folder, shard=WHOLE, **storage):
     weights = Checkpoint(Path(folder), *CPU)
-    model = Decoder(read_config(Path(folder)), weights, twins, shard, Storage(**storage))
+    model = load_model(read_model_info(Path(folder)), weights, reference, shard, Storage(**storage))
     return model, weights.identity()
 
 
 @pytest.mark.parametrize(("format", "family"), CASES)
 def test_each_format_gives_transformers_tokens_and_stays_packed(quantized, format, family):
     model = assert_like_its_oracle(quantized(format, family))
-    assert {matrix.format for layer in model.layers for matrix in layer.matrices} == {
+    assert {matrix.format for layer in model.layers for matrix in matrices(layer)} == {
         model.config.scheme.format
     }
-    assert [len(layer.matrices) for layer in model.layers] == [4, 4]
+    assert [len(matrices(layer)) for layer in model.layers] == [4, 4]
 
 
 def test_activation_order_and_a_quantized_head(quantized):
@@ -81,12 +81,12 @@ def test_activation_order_and_a_quantized_head(quantized):
 def test_a_rank_with_no_head_loads_a_checkpoint_whose_head_is_quantized(quantized):
     folder = quantized("gptq", "llama", "lm_head").folder
     follower, identity = load(folder, Shard(1, 2))
-    assert (len(follower.head), identity) == (0, load(folder)[1])
+    assert (len(follower.embed_tokens.head.weights()[0]), identity) == (0, load(folder)[1])
 
 
 def test_a_checkpoint_may_quantize_only_its_experts_and_packs_their_scales(quantized):
     model = assert_like_its_oracle(quantized("ct-mxfp4", "mixtral", r"w\d"), packed_scales=True)
-    layouts = [matrix.scale_layout for layer in model.layers for matrix in layer.matrices]
+    layouts = [matrix.scale_layout for layer in model.layers for matrix in matrices(layer)]
     assert layouts == ["offsets"] * 4
 
 
@@ -113,10 +113,10 @@ def round_trip(weights, scheme):
 @pytest.mark.parametrize(
     ("format", "scheme"),
     [
-        ("ct-mxfp4", AS_IT_LOADS["mxfp4"]),
-        ("ct-w4a16-zeros", Scheme("int4", 32, has_zeros=True)),
-        ("ct-w4a16", Scheme("int4", 32)),
-        ("ct-fp8-channel", Scheme("fp8", 0)),
+        ("ct-mxfp4", ONLINE_SCHEMES["mxfp4"]),
+        ("ct-w4a16-zeros", QuantizationConfig("int4", 32, has_zeros=True)),
+        ("ct-w4a16", QuantizationConfig("int4", 32)),
+        ("ct-fp8-channel", QuantizationConfig("fp8", 0)),
     ],
 )
 def test_quantizing_on_load_rounds_as_compressed_tensors_does(format, scheme):
@@ -126,11 +126,11 @@ def test_quantizing_on_load_rounds_as_compressed_tensors_does(format, scheme):
     torch.testing.assert_close(round_trip(weights, scheme), FORMATS[format](weights)[1])
 
 
-@pytest.mark.parametrize("format", AS_IT_LOADS)
+@pytest.mark.parametrize("format", ONLINE_SCHEMES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_groups_of_zeros_or_of_one_sign_quantize_well(format, dtype):
     weights = torch.tensor([0, 1e-7, 3.0, -200.0], dtype=dtype)[:, None].repeat(1, 160)
-    restored = round_trip(weights, AS_IT_LOADS[format])
+    restored = round_trip(weights, ONLINE_SCHEMES[format])
     torch.testing.assert_close(restored, weights.float(), atol=1e-7, rtol=0.05)
 
 
@@ -144,12 +144,12 @@ def test_quantization_flag_shrinks_the_weights_and_names_other_pages(tiny, forma
     assert model.weight_bytes < 0.5 * plain.decode.runner.model.weight_bytes
 
 
-@pytest.mark.parametrize("format", [None, *AS_IT_LOADS])
+@pytest.mark.parametrize("format", [None, *ONLINE_SCHEMES])
 def test_the_estimate_before_loading_is_close(tiny, format):
-    config = read_config(Path(tiny("qwen3-moe").folder))
+    config = read_model_info(Path(tiny("qwen3-moe").folder))
     config = replace(config, hidden_size=256, intermediate_size=384, head_dim=64)
     weights = RandomWeights(torch.device("cpu"), torch.bfloat16)
-    model = Decoder(config, weights, twins, storage=Storage(format))
+    model = load_model(config, weights, reference, storage=Storage(format))
     assert model.weight_bytes == pytest.approx(config.weight_bytes(2, format), rel=0.01)
 
 
@@ -159,8 +159,8 @@ def test_packed_scales_change_the_bytes_held_and_nothing_else(tiny):
     assert torch.equal(*(scores(pair, tokens) for pair in pairs))
     off, on = (pair.decode.runner for pair in pairs)
     assert off.fingerprint == on.fingerprint
-    matrices = [matrix for layer in off.model.layers for matrix in layer.matrices]
-    saved = sum(matrix.scales.numel() // 2 - matrix.shape[0] for matrix in matrices)
+    held = [matrix for layer in off.model.layers for matrix in matrices(layer)]
+    saved = sum(matrix.scales.numel() // 2 - matrix.shape[0] for matrix in held)
     assert off.model.weight_bytes - on.model.weight_bytes == saved > 0
 
 
@@ -172,14 +172,14 @@ def test_packed_scales_say_so_when_there_are_none(llama, caplog):
 
 def test_dummy_weights_take_the_format_that_the_config_names(quantized):
     model = make_runner(quantized("awq").folder, load_format="dummy").model
-    assert {(each.format, each.group_size) for each in model.layers[1].matrices} == {("int4", 32)}
+    assert {(each.format, each.group_size) for each in matrices(model.layers[1])} == {("int4", 32)}
 
 
 @pytest.mark.parametrize(
     ("format", "family", "quantization"),
     [
         *((*case, None) for case in CASES),
-        *((None, "qwen3-moe", each) for each in AS_IT_LOADS),
+        *((None, "qwen3-moe", each) for each in ONLINE_SCHEMES),
         (None, "granite-moe", None),
     ],
 )
@@ -195,21 +195,18 @@ def test_ranks_add_up_to_the_whole_and_share_its_identity(
     assert set(identities) == {identity}
 
     def mlp(layer):
-        return (
-            layer.experts(x)
-            if layer.experts
-            else layer.down(twins.silu_and_multiply(layer.gate_up(x)))
-        )
+        return layer.mlp(x)
 
     x = torch.randn(5, 96)
     for layer, *parts in zip(whole.layers, *(rank.layers for rank in ranks), strict=True):
         torch.testing.assert_close(sum(map(mlp, parts)), mlp(layer), atol=1e-4, rtol=0)
         halves = [
-            part.output(half.contiguous()) for part, half in zip(parts, x.chunk(2, 1), strict=True)
+            part.attention.output(half.contiguous())
+            for part, half in zip(parts, x.chunk(2, 1), strict=True)
         ]
-        torch.testing.assert_close(sum(halves), layer.output(x))
-        qkv = zip(*(part.qkv(x).split([48, 16, 16], 1) for part in parts), strict=True)
-        torch.testing.assert_close(torch.cat(sum(qkv, ()), 1), layer.qkv(x))
+        torch.testing.assert_close(sum(halves), layer.attention.output(x))
+        qkv = zip(*(part.attention.qkv(x).split([48, 16, 16], 1) for part in parts), strict=True)
+        torch.testing.assert_close(torch.cat(sum(qkv, ()), 1), layer.attention.qkv(x))
 
 
 @pytest.mark.parametrize("format", ["ct-mxfp4", "awq"])
@@ -304,12 +301,12 @@ def test_a_quantization_that_is_not_supported_is_named(llama, config, cause, tmp
     plain = json.loads(Path(llama.folder, "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(plain | {"quantization_config": config}))
     with pytest.raises(StartupError, match=cause):
-        read_config(tmp_path)
+        read_model_info(tmp_path)
 
 
 def large_then_small(folder, capture=None, **options):
     """The logprobs of a batch of three, which follows a batch that fills a larger graph."""
-    pair = Pair(folder, steps_ahead=True, max_step_tokens=32, **options)
+    pair = Pair(folder, overlap_scheduling=True, max_step_tokens=32, **options)
     if capture:
         pair.decode.runner.capture_graphs(capture)
     for lengths in ((16, 15), (1, 2, 4)):
@@ -336,6 +333,6 @@ def test_a_large_batch_then_a_small_padded_one(quantized, kernels):
 @pytest.mark.parametrize("format", ["fp8-blocks", "awq", "ct-mxfp4"])
 def test_on_a_gpu_in_graphs(quantized, format):
     model = quantized(format)
-    assert_like_its_oracle(model, device="cuda", steps_ahead=True, packed_scales=True)
+    assert_like_its_oracle(model, device="cuda", overlap_scheduling=True, packed_scales=True)
     runs = [large_then_small(model.folder, device="cuda", cuda_graphs=on) for on in (True, False)]
     torch.testing.assert_close(*runs, atol=1e-4, rtol=0)

@@ -2,9 +2,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from kvrelay.kvcache.hashing import count_held, page_hashes, root_hash, token_array
+from kvrelay.kvcache.radix import RadixCache
 from kvrelay.protocol.messages import Fingerprint
-from kvrelay.radix.cache import RadixCache
-from kvrelay.radix.names import count_held, page_names, root_name, token_array
 
 POOL = 12
 # Few distinct pages, so that paths share prefixes and branch.
@@ -12,7 +12,7 @@ paths = st.lists(st.integers(0, 2), min_size=1, max_size=7)
 
 
 def names_of(path):
-    return page_names(b"root", token_array(path), 1)
+    return page_hashes(b"root", token_array(path), 1)
 
 
 def fill(cache, path):
@@ -113,20 +113,20 @@ def test_eviction_is_least_recently_used_deepest_first(history):
 
 
 def test_a_name_covers_the_whole_prefix_and_only_full_pages():
-    first = page_names(b"root", token_array([1, 2, 3, 4, 5]), 2)
-    other_start = page_names(b"root", token_array([9, 2, 3, 4]), 2)
+    first = page_hashes(b"root", token_array([1, 2, 3, 4, 5]), 2)
+    other_start = page_hashes(b"root", token_array([9, 2, 3, 4]), 2)
     assert len(first) == 2
     assert not set(first) & set(other_start)
-    assert page_names(first[0], token_array([3, 4]), 2) == first[1:]
+    assert page_hashes(first[0], token_array([3, 4]), 2) == first[1:]
 
 
 def test_roots_differ_by_model_and_scope():
     model = Fingerprint("w", "float32", 16)
     roots = [
-        root_name(model, "ab", None),
-        root_name(model, "a", "b"),
-        root_name(model, None, "ab"),
-        root_name(Fingerprint("w", "float16", 16), "ab", None),
-        root_name(Fingerprint("x", "float32", 16), "ab", None),
+        root_hash(model, "ab", None),
+        root_hash(model, "a", "b"),
+        root_hash(model, None, "ab"),
+        root_hash(Fingerprint("w", "float16", 16), "ab", None),
+        root_hash(Fingerprint("x", "float32", 16), "ab", None),
     ]
     assert len(set(roots)) == len(roots)

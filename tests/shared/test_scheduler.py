@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay.engine.scheduler import Scheduler
+from kvrelay.kvcache.radix import RadixCache
 from kvrelay.protocol.messages import Generate, Sampling
-from kvrelay.radix.cache import RadixCache
 from kvrelay_decode.generation import Generation
 
 PAGE = 4
@@ -27,7 +27,7 @@ def solo(prompt, count):
 class Simulation:
     """A slot of the pool holds the prefix that it was computed from; every read checks it."""
 
-    def __init__(self, pages, step_tokens=16, max_running=8, steps_ahead=False):
+    def __init__(self, pages, step_tokens=16, max_running=8, overlap_scheduling=False):
         self.cache = RadixCache(pages)
         self.admitted, self.preempted, self.finished = [], [], []
         self.scheduler = Scheduler(
@@ -37,7 +37,11 @@ class Simulation:
             on_admit=self.admitted.append,
             on_preempt=self.preempted.append,
         )
-        self.step_tokens, self.max_running, self.steps_ahead = step_tokens, max_running, steps_ahead
+        self.step_tokens, self.max_running, self.overlap_scheduling = (
+            step_tokens,
+            max_running,
+            overlap_scheduling,
+        )
         self.slots, self.in_flight, self.computed = {}, [], 0
 
     def add(self, prompt, count):
@@ -68,7 +72,7 @@ class Simulation:
                 sequence.tokens.append(~len(launched))
                 launched.append((sequence, next_token(tokens)))
         due = launched
-        if self.steps_ahead:
+        if self.overlap_scheduling:
             due, self.in_flight = self.in_flight, launched
         for sequence, token in due:
             if not sequence.is_finished and sequence.commit(token, None).finish_reason:
@@ -100,12 +104,12 @@ requests = st.tuples(
     pages=st.integers(10, 24),
     step_tokens=st.integers(1, 24),
     max_running=st.integers(1, 8),
-    steps_ahead=st.booleans(),
+    overlap_scheduling=st.booleans(),
 )
 def test_all_finish_with_their_solo_tokens_and_no_page_leaks(
-    workload, pages, step_tokens, max_running, steps_ahead
+    workload, pages, step_tokens, max_running, overlap_scheduling
 ):
-    simulation = Simulation(pages, step_tokens, max_running, steps_ahead)
+    simulation = Simulation(pages, step_tokens, max_running, overlap_scheduling)
     expected = {}
     for prefix, rest, count, steps, victim in workload:
         expected[simulation.add(prefix + rest, count)] = solo(prefix + rest, count)

@@ -14,18 +14,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrelay.errors import StartupError
-from kvrelay.models.config import read_config
-from kvrelay.models.decoder import Decoder
-from kvrelay.models.storage import Storage
-from kvrelay.models.weights import Checkpoint
+from kvrelay.models.registry import read_model_info
 from kvrelay.options import ClusterOptions
 from kvrelay.sharing import blocks as blocks_module
 from kvrelay.sharing import host
 from kvrelay.sharing.blocks import Blocks, SharedWeights
-from kvrelay.sharing.keeper import KeeperClient
-from kvrelay.transfer.outbox import HEADER_BYTES, Outbox, take
-from kvrelay_cli.seating import seat_workers
-from kvrelay_kernels import twins
+from kvrelay.sharing.broker import BrokerClient
+from kvrelay.transfer.shm import HEADER_BYTES, StagingBuffer, take
+from kvrelay.weights.checkpoint import Checkpoint
+from kvrelay.weights.loader import Storage
+from kvrelay_cli.launcher.gpu_assignment import assign_gpus
+from kvrelay_kernels import reference
+from tests.support.engines import load_model, qkv_weight
 from tests.support.keeper import running_keeper
 from tests.support.server import wait_for
 
@@ -48,7 +48,7 @@ def keeper():
 
 
 def connect(keeper, device="cpu"):
-    return Blocks(KeeperClient(keeper), torch.device(device))
+    return Blocks(BrokerClient(keeper), torch.device(device))
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -78,13 +78,15 @@ def test_two_models_read_one_copy_of_every_tensor(keeper, llama, monkeypatch):
     def load():
         shared = SharedWeights(connect(keeper))
         weights = Checkpoint(folder, torch.device("cpu"), torch.float16)
-        model = Decoder(read_config(folder), weights, twins, storage=Storage(keep=shared.keep))
+        model = load_model(
+            read_model_info(folder), weights, reference, storage=Storage(keep=shared.keep)
+        )
         return model, shared
 
     (first, shared), (second, _) = load(), load()
     assert shared.nbytes == 2 * sum(each.numel() for each in llama.model.parameters())
-    first.layers[1].qkv.weight.fill_(7)  # which a GPU would refuse
-    assert (second.layers[1].qkv.weight == 7).all()
+    qkv_weight(first, 1).fill_(7)  # which a GPU would refuse
+    assert (qkv_weight(second, 1) == 7).all()
 
 
 def test_a_worker_whose_files_have_changed_keeps_its_own_and_harms_nobody(keeper):
@@ -165,11 +167,11 @@ def test_on_cpu_each_rank_shares_its_own_part(keeper, monkeypatch):
 @given(st.lists(st.one_of(st.integers(1, 1500), st.integers(-5, 0)), max_size=40))
 def test_a_parked_frame_is_taken_whole_or_not_at_all(actions):
     block = torch.zeros(4096, dtype=torch.uint8)
-    outbox, held, released = Outbox(block), [], []
+    outbox, held, released = StagingBuffer(block), [], []
     for number, action in enumerate(actions, 1):
         if action > 0:
             data = torch.full((action,), number, dtype=torch.uint8)
-            if berth := outbox.park(data):
+            if berth := outbox.stage(data):
                 held.append((berth, data))
             else:
                 assert held, "an empty outbox has room"
@@ -196,7 +198,7 @@ def test_a_parked_frame_is_taken_whole_or_not_at_all(actions):
 def test_workers_get_gpus_of_their_own_while_there_are_enough(
     prefill, decode, gpus, ranks, expected
 ):
-    seats = seat_workers(ClusterOptions(prefill=prefill, decode=decode), gpus, ranks)
+    seats = assign_gpus(ClusterOptions(prefill=prefill, decode=decode), gpus, ranks)
     cards = [seat.environment.get("CUDA_VISIBLE_DEVICES") for seat in seats]
     assert [(card, seat.share.workers) for card, seat in zip(cards, seats, strict=True)] == expected
     for card in cards:

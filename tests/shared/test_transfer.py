@@ -5,16 +5,16 @@ import pytest
 import torch
 
 from kvrelay.protocol.messages import (
+    Ack,
     Cancel,
     Computing,
     EndFetch,
     Fetch,
     FetchFailed,
-    Landed,
     Pages,
     PeerGone,
 )
-from kvrelay.transfer import exporter
+from kvrelay.transfer import flow_control
 from kvrelay.transfer.copier import Copier
 from tests.support.engines import GATEWAY, TIMEOUT, Pair
 from tests.support.models import prompt
@@ -150,9 +150,9 @@ def test_a_busy_prefill_worker_is_waited_for(llama):
 
 
 def test_a_silent_receiver_gets_one_window_and_then_loses_its_pins(llama, monkeypatch):
-    monkeypatch.setattr(exporter, "FRAME_BYTES", 1)
+    monkeypatch.setattr(flow_control, "FRAME_BYTES", 1)
     pair = Pair(llama.folder, max_step_tokens=16)
-    pair.holds = lambda sender, message: isinstance(message, Landed | EndFetch)
+    pair.holds = lambda sender, message: isinstance(message, Ack | EndFetch)
     pair.generate(PROMPT, 1, hand_off=True)
     assert pages_sent(pair) == [(0, 1), (1, 1)]
     assert pair.prefill.cache.counts().pinned == 6
@@ -164,7 +164,7 @@ def test_a_silent_receiver_gets_one_window_and_then_loses_its_pins(llama, monkey
 
 def test_a_receiver_that_falls_silent_in_the_middle_of_a_prompt_harms_no_other(pair, llama):
     pair.submit(PROMPT, 4, hand_off=True)
-    pair.holds = lambda sender, message: isinstance(message, Landed)
+    pair.holds = lambda sender, message: isinstance(message, Ack)
     pair.turn()
     pair.deliver()
     assert pair.prefill.scheduler.running[0].gap
@@ -215,11 +215,11 @@ def test_frames_keep_their_bytes_and_their_order(device):
 def test_random_traffic_on_tiny_pools_never_deadlocks_leaks_or_changes_a_token(
     llama, seed, monkeypatch
 ):
-    monkeypatch.setattr(exporter, "FRAME_BYTES", 1)
+    monkeypatch.setattr(flow_control, "FRAME_BYTES", 1)
     rng = random.Random(seed)
     pair = Pair(
         llama.folder,
-        steps_ahead=seed % 2,
+        overlap_scheduling=seed % 2,
         page_size=4,
         max_step_tokens=rng.choice([5, 16]),
         max_total_tokens=rng.choice([64, 100]),

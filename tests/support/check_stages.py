@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from kvrelay_cli.check.results import Finding, NotApplicableError
+from kvrelay_cli.commands.check.results import Finding, NotApplicableError
 
 
 def choose_nothing(job):

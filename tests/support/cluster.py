@@ -14,14 +14,14 @@ from multiprocessing import forkserver
 from pathlib import Path
 from unittest.mock import patch
 
-from kvrelay_cli.process import ENVIRONMENT
+from kvrelay_cli.launcher.process import ENVIRONMENT
 from tests.support import role_process
 from tests.support.server import Client, read_metrics, wait_for
 from tests.support.tools import RedisServer
 
 PRELOADED = [
     "kvrelay_cli.main",
-    "kvrelay.engine.worker",
+    "kvrelay.worker.process",
     "kvrelay_decode.engine",
     "kvrelay_gateway.server",
     "transformers.models.auto.tokenization_auto",

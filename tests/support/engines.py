@@ -8,15 +8,19 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
+from kvrelay.config.worker import WorkerSpec
 from kvrelay.engine.runner import ModelRunner
-from kvrelay.engine.spec import WorkerSpec
-from kvrelay.engine.startup import start_runner
-from kvrelay.models.config import read_config
+from kvrelay.layers.moe import Moe
+from kvrelay.models.registry import build_model, read_model_info
 from kvrelay.options import DecodeOptions, EngineOptions
 from kvrelay.protocol.messages import Generate, Sampling, Updates, decode, encode
-from kvrelay_cli.models import prepare_draft
+from kvrelay.weights.loader import PLAIN, Loader
+from kvrelay.weights.shard import WHOLE
+from kvrelay.worker.startup import start_runner
+from kvrelay_cli.launcher.models import prepare_draft
+from kvrelay_decode.dependencies import load_dependencies
 from kvrelay_decode.engine import DecodeEngine
-from kvrelay_decode.toolkit import load_toolkit
+from kvrelay_kernels import reference
 from kvrelay_prefill.engine import PrefillEngine
 
 TIMEOUT = 30.0
@@ -26,13 +30,30 @@ GATEWAY = "gateway"
 def make_spec(folder, role="decode", **options):
     defaults = {"device": "cpu", "max_total_tokens": 2048, "local_prefill_tokens": 0}
     options = EngineOptions(**defaults | options)
-    return WorkerSpec(role=role, folder=folder, model=read_config(Path(folder)), options=options)
+    return WorkerSpec(
+        role=role, folder=folder, model=read_model_info(Path(folder)), options=options
+    )
 
 
 def make_runner(folder, role="decode", **options) -> ModelRunner:
     runner = start_runner(make_spec(folder, role, **options))
     runner.pool.fill_(float("nan"))  # so that reading KV that was never written shows
     return runner
+
+
+def load_model(config, weights, kernels=reference, shard=WHOLE, storage=PLAIN):
+    return build_model(Loader(config, weights, storage, kernels, shard))
+
+
+def matrices(layer):
+    """Those that the project's own GEMM multiplies by: all that are quantized, or an expert's."""
+    dense, mlp = [layer.attention.qkv, layer.attention.output], [layer.mlp.gate_up, layer.mlp.down]
+    experts, dense = (mlp, dense) if isinstance(layer.mlp, Moe) else ([], dense + mlp)
+    return [each.matrix for each in dense if each.matrix.format != "plain"] + experts
+
+
+def qkv_weight(model, layer):
+    return model.layers[layer].attention.qkv.matrix.weights()[0]
 
 
 class _Link:
@@ -48,7 +69,9 @@ class _Link:
 
 
 class Pair:
-    def __init__(self, folder, steps_ahead=False, prefill_options=None, decode=None, **options):
+    def __init__(
+        self, folder, overlap_scheduling=False, prefill_options=None, decode=None, **options
+    ):
         """`decode` is the decode worker's own options, and gives it its toolkit."""
         self.wire = deque()
         self.sent = []
@@ -63,9 +86,9 @@ class Pair:
         if decode is not None:
             spec, decode = make_spec(folder, **options), DecodeOptions(**decode)
             draft = prepare_draft(decode, spec.model, with_weights=True)
-            self.toolkit = load_toolkit(replace(spec, decode=decode, draft=draft), runner)
+            self.toolkit = load_dependencies(replace(spec, decode=decode, draft=draft), runner)
         self.decode = DecodeEngine(runner, _Link(self, "decode"), TIMEOUT, self.toolkit)
-        self.decode.steps_ahead = steps_ahead
+        self.decode.overlap_scheduling = overlap_scheduling
 
     def submit(
         self, tokens, count, *, hand_off=False, output=(), score_from=None, holder=None, **sampling

@@ -12,8 +12,8 @@ import transformers
 from PIL import Image
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from kvrelay.models.tokenizer import load_processor
 from kvrelay.protocol.images import Tile, digest_of
+from kvrelay.tokenizer import load_processor
 from tests.support.models import VOCAB_SIZE, byte_level_tokenizer
 from tests.support.server import GREEDY
 

@@ -2,8 +2,8 @@
 
 from hypothesis import strategies as st
 
+from kvrelay.kvcache.hashing import page_hashes, token_array
 from kvrelay.protocol.messages import Announce, Capacity, Sampling, Status
-from kvrelay.radix.names import page_names, token_array
 from kvrelay_gateway.scheduling.job import Job
 from kvrelay_gateway.scheduling.workers import WorkerView
 
@@ -14,7 +14,7 @@ paths = st.lists(st.integers(0, 1), max_size=5)
 def make_job(path, **fields):
     """A page for each element of `path`, and one token more."""
     prompt = token_array([token for token in path for _ in range(PAGE)] + [0])
-    names = page_names(b"root", prompt, PAGE)
+    names = page_hashes(b"root", prompt, PAGE)
     sampling = Sampling(max_tokens=2)
     return Job(
         prompt=prompt, root=b"root", names=names, page_size=PAGE, sampling=sampling, **fields

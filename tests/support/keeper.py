@@ -2,13 +2,13 @@ import asyncio
 import threading
 from contextlib import contextmanager
 
-from kvrelay.sharing.keeper import Keeper
+from kvrelay.sharing.broker import DescriptorBroker
 
 
 @contextmanager
 def running_keeper():
     """Yields the address of a keeper on a thread of its own, as its clients block."""
-    keeper, loop = Keeper(), asyncio.new_event_loop()
+    keeper, loop = DescriptorBroker(), asyncio.new_event_loop()
     loop.call_soon(keeper.start)
     thread = threading.Thread(target=loop.run_forever)
     thread.start()

@@ -18,7 +18,7 @@ import aiohttp
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvrelay_cli.check.hand_off import FALLBACK
+from kvrelay_cli.commands.check.hand_off import FALLBACK
 
 KVRELAY = (sys.executable, "-m", "kvrelay_cli")
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}

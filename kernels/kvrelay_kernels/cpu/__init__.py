@@ -22,7 +22,7 @@ from kvrelay_kernels.cpu.ops import (
     silu_and_multiply,
 )
 from kvrelay_kernels.cpu.panels import lay_out
-from kvrelay_kernels.twins import apply_masks
+from kvrelay_kernels.reference import apply_masks
 
 __all__ = [
     "BuildError",

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, get_num_threads
 
-from kvrelay_kernels import twins
+from kvrelay_kernels import reference
 from kvrelay_kernels.batch import RaggedBatch, SamplingBatch
 from kvrelay_kernels.cpu.library import FORMATS, StepStruct, native
 from kvrelay_kernels.cpu.panels import lay_out
-from kvrelay_kernels.matrix import Matrix
-from kvrelay_kernels.twins.sampling import filter_cutoff
+from kvrelay_kernels.matrix import PackedWeight
+from kvrelay_kernels.reference.sampling import filter_cutoff
 
 
 def _address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int | None:
@@ -29,7 +29,7 @@ def _address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int | No
     )
 
 
-def linear(x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, matrix: PackedWeight, bias: Tensor | None = None) -> Tensor:
     dtype, rows, (_, outputs, inputs) = x.dtype, x.shape[0], matrix.shape
     panels, out = lay_out(matrix, dtype), x.new_empty((rows, outputs))
     native().linear(
@@ -44,11 +44,11 @@ def linear(x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
     return out
 
 
-def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
+def quantized_matmul(x: Tensor, matrix: PackedWeight) -> Tensor:
     return linear(x, matrix)
 
 
-def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
+def embed(tokens: Tensor, matrix: PackedWeight, dtype: torch.dtype) -> Tensor:
     if matrix.format != "plain":
         raise ValueError(f"embeddings must be plain, not {matrix.format}")
     count, (_, vocab_size, width), tokens = tokens.shape[0], matrix.shape, tokens.int()
@@ -63,8 +63,8 @@ def embed(tokens: Tensor, matrix: Matrix, dtype: torch.dtype) -> Tensor:
 def mix_experts(
     x: Tensor,
     logits: Tensor,
-    gate_up: Matrix,
-    down: Matrix,
+    gate_up: PackedWeight,
+    down: PackedWeight,
     top_k: int,
     normalize: bool,
     slots: Tensor | None = None,
@@ -128,7 +128,7 @@ def new_pool(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> 
 
 def gather_pages(pool: Tensor, pages: Tensor) -> Tensor:
     if pool.is_contiguous():
-        return twins.gather_pages(pool, pages)
+        return reference.gather_pages(pool, pages)
     data = pool.new_empty((len(pages), *pool.shape[:2], *pool.shape[3:]))
     _copy_pages(pool, pages, data, into_pool=False)
     return data
@@ -136,7 +136,7 @@ def gather_pages(pool: Tensor, pages: Tensor) -> Tensor:
 
 def scatter_pages(pool: Tensor, pages: Tensor, data: Tensor) -> None:
     if pool.is_contiguous():
-        twins.scatter_pages(pool, pages, data)
+        reference.scatter_pages(pool, pages, data)
     else:
         _copy_pages(pool, pages, data.contiguous(), into_pool=True)
 

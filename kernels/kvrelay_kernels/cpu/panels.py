@@ -15,14 +15,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvrelay_kernels.cpu.library import FORMATS, MatrixStruct
-from kvrelay_kernels.matrix import BLOCK_WORDS, CODE_BITS, Matrix
+from kvrelay_kernels.matrix import BLOCK_WORDS, CODE_BITS, PackedWeight
 
 PANEL, STRIP = 64, 16  # outputs
 INPUT_UNIT = 16  # inputs are padded with zeros to a multiple of this
 
 
 @dataclass(frozen=True)
-class Panels(Matrix):
+class Panels(PackedWeight):
     """A matrix whose `values` are `[experts, strips, words, 16, a word's elements or bytes]`.
 
     Its `scales` and `zeros` are `[experts, panels, groups, 64]`, or half as wide for "offsets".
@@ -48,7 +48,7 @@ class Panels(Matrix):
         return rows[:, :outputs, :inputs]
 
 
-def lay_out(matrix: Matrix, dtype: torch.dtype) -> Panels:
+def lay_out(matrix: PackedWeight, dtype: torch.dtype) -> Panels:
     if isinstance(matrix, Panels):
         return matrix
     _, outputs, inputs = matrix.shape
@@ -79,7 +79,7 @@ def _narrowest(weights: Tensor) -> Tensor:
     return weights
 
 
-def _code_bytes(matrix: Matrix) -> Tensor:
+def _code_bytes(matrix: PackedWeight) -> Tensor:
     """Returns the codes as uint8 `[experts, outputs, bytes]`, in the order of their inputs."""
     bits = CODE_BITS[matrix.format]
     # From [experts, blocks, outputs, 16] of int16 to [experts, outputs, blocks, low or high, 16].

@@ -1,5 +1,6 @@
 """The Triton back end. `kvrelay_kernels.Kernels` documents each op."""
 
+from kvrelay_kernels.reference import embed, lay_out, new_pool
 from kvrelay_kernels.triton_ops.attention import paged_attention
 from kvrelay_kernels.triton_ops.experts import mix_experts
 from kvrelay_kernels.triton_ops.gemm import linear, quantized_matmul
@@ -7,7 +8,6 @@ from kvrelay_kernels.triton_ops.layers import add_rms_norm, rope_and_store, silu
 from kvrelay_kernels.triton_ops.masks import apply_masks
 from kvrelay_kernels.triton_ops.pages import gather_pages, scatter_pages
 from kvrelay_kernels.triton_ops.sampling import sample
-from kvrelay_kernels.twins import embed, lay_out, new_pool
 
 __all__ = [
     "add_rms_norm",

@@ -19,7 +19,6 @@ from kvrelay_kernels.triton_ops.expand_kv import for_long_tiles
 from kvrelay_kernels.triton_ops.kv_format import decode, for_kernels
 from kvrelay_kernels.triton_ops.tile_table import Tunings, tunings_for
 
-PROGRAMS_TO_FILL_GPU = layout.LONG.programs_to_fill_gpu
 # A program of the merge takes this many of a token's heads, and this many splits at a time.
 MERGED_HEADS = 4
 MAX_SPLITS = 8
@@ -41,7 +40,7 @@ def _tile_rows(
     ROWS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each row's token in the step, its head, and if it is real. Padding repeats the last token."""
+    """Returns each row's token, its head, and if it is real. Padding repeats the last token."""
     rows = first_row + tl.arange(0, ROWS)
     at = query_start + tl.minimum(rows // GROUP, query_len - 1)
     token = tl.load(members + ~at, mask=at < 0, other=at).to(tl.int64)

@@ -1,4 +1,4 @@
-"""How the GEMM turns a `Matrix`'s words and scales into weights, without leaving the registers."""
+"""How the GEMM turns a `PackedWeight`'s words and scales into weights, within registers."""
 
 import triton
 import triton.language as tl
@@ -42,7 +42,7 @@ def _as_halves(
 def dequantize(
     words: tl.tensor, scale: tl.tensor, zero: tl.tensor, FIELD: tl.constexpr, FORMAT: tl.constexpr
 ) -> tl.tensor:
-    """In the dtype of `scale`, whose product is the only step that rounds."""
+    """Returns the dtype of `scale`, whose product is the only step that rounds."""
     HALF: tl.constexpr = tl.bfloat16 if scale.dtype == tl.bfloat16 else tl.float16
     codes = _as_halves(words.to(tl.uint32, bitcast=True), FIELD, FORMAT, HALF)
     if FORMAT == "int4":

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay_kernels.matrix import BLOCK_WORDS, STEP_INPUTS, Matrix
+from kvrelay_kernels.matrix import BLOCK_WORDS, STEP_INPUTS, PackedWeight
 from kvrelay_kernels.triton_ops.codes import dequantize, float_scale, load_group
 
 MAX_SCRATCH_BYTES = 256 * 2**20
@@ -53,7 +53,7 @@ def _expand_weights(
         tl.store(scratch + rows[:, None] * INPUTS + inputs, weights.to(DTYPE), mask=mask)
 
 
-def expanded_matmul(x: Tensor, matrix: Matrix) -> Tensor:
+def expanded_matmul(x: Tensor, matrix: PackedWeight) -> Tensor:
     """Multiplies `x`, `[rows, inputs]`, by a slab of outputs at a time, which bounds the scratch.
 
     The scratch is an ordinary temporary, so a CUDA graph keeps it in the graph's own pool.

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay_kernels.matrix import Matrix
+from kvrelay_kernels.matrix import PackedWeight
 from kvrelay_kernels.triton_ops.gemm import Routes, gemm
 from kvrelay_kernels.triton_ops.layers import silu_and_multiply
 
@@ -98,8 +98,8 @@ def route(logits: Tensor, top_k: int, normalize: bool, slots: Tensor | None = No
 def mix_experts(
     x: Tensor,
     logits: Tensor,
-    gate_up: Matrix,
-    down: Matrix,
+    gate_up: PackedWeight,
+    down: PackedWeight,
     top_k: int,
     normalize: bool,
     slots: Tensor | None = None,

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay_kernels.matrix import BLOCK_WORDS, STEP_INPUTS, Format, Matrix
+from kvrelay_kernels.matrix import BLOCK_WORDS, STEP_INPUTS, Format, PackedWeight
 from kvrelay_kernels.triton_ops.codes import dequantize, float_scale, load_group
 from kvrelay_kernels.triton_ops.expand_weights import expanded_matmul
 from kvrelay_kernels.triton_ops.tile_table import has_tensor_memory
@@ -49,7 +49,7 @@ def tiles_for(dtype: torch.dtype, format: Format) -> tuple[Tile, ...]:
 
 
 class Routes(NamedTuple):
-    """Who goes to each expert. Pair `choice * tokens + token` is one of a token's choices."""
+    """Routes list each expert's pairs. Pair `choice * tokens + token` is a token's choice."""
 
     pairs: Tensor  # int32 [experts, tokens]: each expert's, in order
     counts: Tensor  # int32 [experts]
@@ -177,7 +177,9 @@ def _sum_parts(
     tl.store(out + index, total, mask=index < size)
 
 
-def gemm(x: Tensor, matrix: Matrix, routes: Routes | None = None, *, mix: bool = False) -> Tensor:
+def gemm(
+    x: Tensor, matrix: PackedWeight, routes: Routes | None = None, *, mix: bool = False
+) -> Tensor:
     """With `routes`, gives a row for each pair, from `x`'s row for that pair or for its token.
 
     `mix` then sums each token's pairs by their shares. Launches depend on shapes alone.
@@ -230,13 +232,13 @@ def gemm(x: Tensor, matrix: Matrix, routes: Routes | None = None, *, mix: bool =
     return total
 
 
-def quantized_matmul(x: Tensor, matrix: Matrix) -> Tensor:
+def quantized_matmul(x: Tensor, matrix: PackedWeight) -> Tensor:
     if len(x) >= MIN_ROWS_TO_EXPAND and matrix.format != "plain":
         return expanded_matmul(x, matrix)
     return gemm(x, matrix)
 
 
-def linear(x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, matrix: PackedWeight, bias: Tensor | None = None) -> Tensor:
     if matrix.format == "plain":
         return F.linear(x, matrix.values[0], bias)
     product = quantized_matmul(x, matrix)

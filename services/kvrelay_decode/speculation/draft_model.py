@@ -8,25 +8,25 @@ import math
 
 import numpy as np
 
-from kvrelay.engine.device import upload
+from kvrelay.config.model import ModelInfo
+from kvrelay.device import upload
 from kvrelay.engine.runner import ModelRunner, spans_of
 from kvrelay.engine.scheduler import Chunk, Scheduler
 from kvrelay.engine.sequence import Sequence
-from kvrelay.models.config import ModelConfig
-from kvrelay.radix.cache import RadixCache
-from kvrelay.radix.names import common_length, reusable_pages
+from kvrelay.kvcache.hashing import common_length, reusable_pages
+from kvrelay.kvcache.radix import RadixCache
 from kvrelay_decode.generation import Generation
-from kvrelay_decode.sampler import describe_rows
+from kvrelay_decode.sampling.sampler import describe_rows
 
 MIN_COST = 0.1  # however small the model, a step of it has overheads
 
 
-def relative_cost(draft: ModelConfig, target: ModelConfig) -> float:
+def relative_cost(draft: ModelInfo, target: ModelInfo) -> float:
     return max(MIN_COST, draft.active_parameters / target.active_parameters)
 
 
 class _Shadow(Sequence):
-    """The draft model's copy of a generation. Its uncommitted tokens are drafts."""
+    """A shadow is the draft model's copy of a generation. Its uncommitted tokens are drafts."""
 
     def __init__(self, generation: Generation, page_size: int) -> None:
         super().__init__(generation.root, [], page_size)

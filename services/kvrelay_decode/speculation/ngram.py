@@ -2,7 +2,7 @@
 
 from itertools import cycle, islice
 
-from kvrelay.radix.names import Tokens
+from kvrelay.kvcache.hashing import Tokens
 from kvrelay_decode.generation import Generation
 
 MATCH_LENGTHS = 8, 4, 3, 2  # a longer match is likelier to go on alike

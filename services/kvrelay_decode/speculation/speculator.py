@@ -6,7 +6,7 @@ from typing import Protocol
 from kvrelay_decode.generation import Generation
 
 # What one more row adds to a small step, as a share of it. The GPU's is from the cost of cuBLAS's
-# products; it also has to pay for not stepping ahead.
+# products; it also has to pay for losing overlap scheduling.
 ROW_COST = {"cpu": 0.06, "cuda": 0.02}
 MAX_BATCH = {"cpu": 8, "cuda": 32}
 MEMORY = 0.8  # the weight of earlier drafts in an estimate of acceptance
@@ -19,14 +19,14 @@ class Drafter(Protocol):
     def may_draft(self, generation: Generation) -> bool: ...
 
     def draft(self, wanted: dict[Generation, int]) -> dict[Generation, list[int]]:
-        """At most that many tokens for each, to follow its committed ones."""
+        """Returns at most that many tokens for each, to follow its committed ones."""
 
     def forget(self, generation: Generation) -> None: ...
 
 
 @dataclass
 class _Record:
-    """One generation's luck. It starts hopeful."""
+    """It tracks how often a generation's drafts are accepted, from a high first estimate."""
 
     accepted: float = 1.5
     checked: float = 2.0

@@ -7,12 +7,12 @@ from typing import Any, get_args
 
 from kvrelay import __version__
 from kvrelay.protocol.messages import Role
-from kvrelay_gateway.api.intake import Intake
-from kvrelay_gateway.cluster import Cluster
+from kvrelay_gateway.cluster.jobs import Cluster
 from kvrelay_gateway.dashboard.history import History
 from kvrelay_gateway.dashboard.pressure import advise
 from kvrelay_gateway.dashboard.trails import Trails
 from kvrelay_gateway.dashboard.tree import draw_tree
+from kvrelay_gateway.input.processor import InputProcessor
 from kvrelay_gateway.scheduling.workers import WorkerView
 
 Json = dict[str, Any]
@@ -22,14 +22,14 @@ STEADY_SAMPLES = 10  # advice goes by their median, so that one burst changes no
 
 
 class Dashboard:
-    def __init__(self, cluster: Cluster, intake: Intake) -> None:
+    def __init__(self, cluster: Cluster, inputs: InputProcessor) -> None:
         self.history = History(cluster)
-        self._cluster, self._intake = cluster, intake
+        self._cluster, self._inputs = cluster, inputs
         self._trails: defaultdict[str | None, Trails] = defaultdict(Trails)
 
     def trails(self, api_key: str | None) -> Trails:
         """A key sees those trails that its own requests could hit, and no others."""
-        return self._trails[None if self._intake.options.share_cache_between_keys else api_key]
+        return self._trails[None if self._inputs.options.share_cache_between_keys else api_key]
 
     def feed(self, api_key: str | None) -> Json:
         dispatcher, served = self._cluster.dispatcher, self._cluster.model
@@ -43,8 +43,8 @@ class Dashboard:
         has_decode = bool(dispatcher.ready("decode"))
         return {
             "version": __version__,
-            "model": self._intake.name,
-            "has_chat_template": self._intake.tokenizer.has_chat_template,
+            "model": self._inputs.name,
+            "has_chat_template": self._inputs.tokenizer.has_chat_template,
             "page_size": page_size,
             "waiting": dispatcher.num_waiting,
             "running": len(dispatcher.routes),

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from kvrelay_gateway.cluster import Cluster
+from kvrelay_gateway.cluster.jobs import Cluster
+from kvrelay_gateway.cluster.metrics import quantile
 from kvrelay_gateway.dashboard.pressure import Signals, read_signals
-from kvrelay_gateway.metrics import quantile
 
 SAMPLE_SECONDS = 1.0
 MAX_SAMPLES = 300
@@ -18,7 +18,7 @@ PERCENTILE_SAMPLES = 10  # one second has too few requests to have a tail
 
 
 class Sample(Struct, kw_only=True, omit_defaults=True):
-    """What happened since the sample before. A duration is absent if there was none."""
+    """A sample says what happened since the last one. A duration is absent if there was none."""
 
     seconds: float
     waiting: int = 0

@@ -1,6 +1,6 @@
-"""The chains of page names that the latest jobs went along.
+"""The chains of page hashes that the latest jobs went along.
 
-Workers report which names they hold, and not which follows which. Only jobs tell that.
+Workers report which hashes they hold, and not which follows which. Only jobs tell that.
 """
 
 from collections import OrderedDict
@@ -22,7 +22,7 @@ class Trail(NamedTuple):
 
 
 class Trails:
-    """Of one cache scope, so that no API key's traffic can push out another's."""
+    """Each cache scope has its own, so that no API key's traffic can push out another's."""
 
     def __init__(self) -> None:
         self._ended: OrderedDict[bytes, Trail] = OrderedDict()  # by last name, oldest first
@@ -41,7 +41,7 @@ class Trails:
                 del self._running[job]
 
     def latest(self) -> list[Trail]:
-        """Oldest first. Of a long queue, only the jobs that came first, which run first."""
+        """Returns the oldest first. A long queue gives only the jobs that came first."""
         running = islice(self._running, MAX_TRAILS)
         return [*self._ended.values(), *(Trail(_names(job), 1, True) for job in running)]
 

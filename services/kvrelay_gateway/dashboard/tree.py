@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from kvrelay.kvcache.hashing import count_held
 from kvrelay.protocol.messages import Role
-from kvrelay.radix.names import count_held
 from kvrelay_gateway.dashboard.trails import Trail
 from kvrelay_gateway.scheduling.workers import WorkerView
 
@@ -23,7 +23,7 @@ MAX_LEAVES = 14
 MAX_DEPTH = 8
 MAX_CHILDREN = 6  # so that one wide fan leaves room for the other prefixes
 MAX_HOLDERS = 4  # listed for each role
-# A page's name would let its reader test guesses at the prompt, so the feed has only stand-ins.
+# A page's hash would let its reader test guesses at the prompt, so the feed has only stand-ins.
 _ID_KEY = secrets.token_bytes(16)
 
 
@@ -55,7 +55,7 @@ class _Path(NamedTuple):
 
 
 class _Branch(NamedTuple):
-    """One that may be drawn. The way to the newest trail goes first, and then the most used."""
+    """This branch may be drawn. The way to the newest trail goes first, and then the most used."""
 
     rank: tuple[bool, int, int, int]
     parent: Node

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import compress
 
-from kvrelay.radix.names import count_held
+from kvrelay.kvcache.hashing import count_held
 
 
 class Chains(set[bytes]):

@@ -12,14 +12,14 @@ from collections.abc import Iterator, Sequence
 from kvrelay.options import Policy
 from kvrelay.protocol.messages import CacheChanges, Role
 from kvrelay_gateway.scheduling.chains import Chains
-from kvrelay_gateway.scheduling.job import LOOKAHEAD_TOKENS, Job
+from kvrelay_gateway.scheduling.job import LOOKAHEAD_TOKENS, Job, JobState
 from kvrelay_gateway.scheduling.queue import WaitingQueue
 from kvrelay_gateway.scheduling.routing import FETCH_COST, Route, choose_route, has_room
 from kvrelay_gateway.scheduling.workers import WorkerView, discount
 
 
 class HeldPages:
-    """The pages that some worker has, or soon will."""
+    """These are the pages that some worker has, or soon will."""
 
     def __init__(self) -> None:
         self.cached: Counter[bytes] = Counter()  # by how many workers
@@ -37,9 +37,7 @@ class Dispatcher:
         self.routes: dict[Job, Route] = {}
         self.held = HeldPages()
         self._queue = WaitingQueue(policy, max_overtake_seconds, self.held)
-        self._orphans: dict[Job, None] = {}  # admitted once already, so they go first
-        self._in_prompt: set[Job] = set()
-        self._private_pages: dict[Job, int] = {}  # as booked
+        self._orphans: dict[Job, None] = {}  # in order
         self._fetch_cost = fetch_cost
         self._choices = itertools.count(1)
 
@@ -55,6 +53,7 @@ class Dispatcher:
         return [each for each in self.workers.values() if each.info.role == role and each.is_ready]
 
     def submit(self, job: Job) -> None:
+        job.state = JobState.QUEUED
         self._queue.add(job)
 
     def next_job(self, now: float) -> Job | None:
@@ -80,8 +79,7 @@ class Dispatcher:
             if not (route := self.route(job, decodes, prefills)):
                 return
             self.remove(job)
-            self.routes[job] = route
-            self._in_prompt.add(job)
+            job.state, self.routes[job] = JobState.PREFILLING, route
             self._book(route.decode, job, job.names)
             route.decode.backlog_tokens += route.decode_tokens
             route.decode.stream_pages += len(job.names)
@@ -94,10 +92,9 @@ class Dispatcher:
             yield job, route
 
     def on_prompt_done(self, job: Job) -> None:
-        if job not in self._in_prompt:
+        if job.state is not JobState.PREFILLING:
             return
-        self._in_prompt.remove(job)
-        route = self.routes[job]
+        job.state, route = JobState.DECODING, self.routes[job]
         route.decode.backlog_tokens -= route.decode_tokens
         if route.prefill and route.is_handed_off:
             self._unbook(route.prefill, job, job.names[: job.num_reusable])
@@ -115,7 +112,7 @@ class Dispatcher:
             decode.suspect = None
 
     def queued_prompt_tokens(self, now: float, sample: int | None = None) -> int:
-        """Prompt tokens that wait to be computed, on workers or here.
+        """Counts the prompt tokens that wait to be computed, on workers or here.
 
         The queue counts only while decode has room, since otherwise more prefill would not help.
         With `sample`, a longer queue is estimated from that many of its oldest jobs.
@@ -131,19 +128,19 @@ class Dispatcher:
 
     def remove(self, job: Job) -> None:
         """Forgets a job, whether it waits or runs."""
-        if job in self._queue:
+        if job.state is JobState.QUEUED:
             self._queue.remove(job)
-        elif job in self._orphans:
+        elif job.state is JobState.ORPHANED:
             del self._orphans[job]
         else:
             self.on_prompt_done(job)
             self._book_private(job, 0)
-            del self._private_pages[job]
             decode = self.routes.pop(job).decode
             decode.stream_pages -= len(job.names)
             if decode.suspect is job:
                 decode.suspect = None
             self._unbook(decode, job, job.names)
+        job.state = JobState.IDLE
 
     def on_cache_changes(self, worker: WorkerView, changes: CacheChanges) -> None:
         stored = set(changes.stored)
@@ -165,7 +162,7 @@ class Dispatcher:
         orphans = [job for job, route in self.routes.items() if route.decode is worker]
         for job in orphans:
             self.remove(job)
-            self._orphans[job] = None
+            job.state, self._orphans[job] = JobState.ORPHANED, None
         return orphans
 
     def _book(self, worker: WorkerView, job: Job, names: Sequence[bytes]) -> None:
@@ -175,8 +172,8 @@ class Dispatcher:
         self._queue.on_pages_held(self.held.booked.add_chain(names))
 
     def _book_private(self, job: Job, pages: int) -> None:
-        decode, more = self.routes[job].decode, pages - self._private_pages.get(job, 0)
-        self._private_pages[job] = pages
+        decode, more = self.routes[job].decode, pages - job.booked_private_pages
+        job.booked_private_pages = pages
         decode.private_pages += more
         decode.stream_pages += more
 

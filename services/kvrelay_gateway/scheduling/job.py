@@ -1,13 +1,18 @@
-"""One choice of one request: all that is needed to start it, or to resume it elsewhere."""
+"""A job is one choice of one request, with all that the gateway knows of it.
+
+That is enough to start it, or to resume it on another worker.
+"""
 
 import itertools
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
+from kvrelay.kvcache.hashing import Tokens, count_held, page_hashes, reusable_pages, token_array
 from kvrelay.protocol.images import Images, SentPixels
-from kvrelay.protocol.messages import Generate, Sampling
-from kvrelay.protocol.sealing import sealed
-from kvrelay.radix.names import Tokens, count_held, page_names, reusable_pages, token_array
+from kvrelay.protocol.messages import Generate, PromptReport, Sampling, Update
+from kvrelay.protocol.preencoding import preencoded
+from kvrelay_gateway.errors import ApiError
 
 # Room is booked this far ahead of a reply. Booking its whole limit would waste most of the pool,
 # since replies mostly end long before; booking nothing would admit jobs only to preempt them.
@@ -16,21 +21,49 @@ LOOKAHEAD_TOKENS = 128
 _ids = itertools.count()
 
 
+class JobState(Enum):
+    """The dispatcher moves a job through these. Losing its worker takes it back to ORPHANED."""
+
+    IDLE = auto()  # it has not been submitted, or has ended
+    QUEUED = auto()
+    ORPHANED = auto()  # it has been admitted once already, so it goes ahead of the queue
+    PREFILLING = auto()  # it is on a decode worker, which has yet to report on its prompt
+    DECODING = auto()
+
+
 @dataclass(eq=False, slots=True, kw_only=True)
 class Job:
     prompt: Tokens
     root: bytes
-    names: list[bytes]  # of the prompt's full pages
+    names: list[bytes]  # the hashes of the prompt's full pages
     page_size: int
     sampling: Sampling
     score_from: int | None = None
     priority: int = 0
-    arrived_at: float = 0.0
-    output: list[int] = field(default_factory=list)
+    images: Images = ()
     id: int = field(default_factory=lambda: next(_ids))
     request_id: str = ""
+    listener: Callable[[Update | ApiError], None] = lambda _: None
+
+    state: JobState = JobState.IDLE
+    output: list[int] = field(default_factory=list)
+    booked_private_pages: int = 0
+    decode_worker: str | None = None
+    prefill_worker: str | None = None
+    report: PromptReport | None = None  # the first worker's
+    last_updates: list[Update] = field(default_factory=list)  # from each worker that has run it
+    drafted_tokens: int = 0
+
+    resumes: int = 0
+    fruitless_resumes: int = 0  # in a row, from workers that died before it got far
+    output_at_dispatch: int = 0
     is_suspect: bool = False  # of killing its workers
-    images: Images = ()
+
+    arrived_at: float = 0.0
+    dispatched_at: float | None = None
+    first_output_at: float = 0.0
+    last_output_at: float | None = None
+
     _output_names: list[bytes] = field(default_factory=list, init=False)
 
     @property
@@ -43,43 +76,43 @@ class Job:
 
     @property
     def num_reusable(self) -> int:
-        """How many of `names` a cache can spare this job."""
+        """Counts the pages of `names` that a cache can spare this job."""
         return reusable_pages(self.score_from or len(self.prompt), self.page_size)
 
     @property
     def private_pages(self) -> int:
-        """Pages beyond `names` that it has now, or soon will."""
+        """Counts the pages beyond `names` that it has now, or soon will."""
         soon = min(self.length + LOOKAHEAD_TOKENS, self.max_length)
         return -(-soon // self.page_size) - len(self.names)
 
     def pages_in(self, held: Container[bytes]) -> int:
-        """How many pages it would be spared by a cache that holds these names."""
+        """Counts the pages that it would be spared by a cache that holds these hashes."""
         return min(count_held(self.names, held), self.num_reusable)
 
     def tokens_after(self, pages: int) -> int:
         return self.length - pages * self.page_size
 
     def output_names(self) -> list[bytes]:
-        """Of the full pages that follow `names`."""
+        """Returns the hashes of the full pages that follow `names`."""
         known = self._output_names
         named = (len(self.names) + len(known)) * self.page_size
         parent = (known or self.names or [self.root])[-1]
         unnamed = self.prompt[named:] + token_array(self.output[max(0, named - len(self.prompt)) :])
-        known += page_names(parent, unnamed, self.page_size, self.images, named)
+        known += page_hashes(parent, unnamed, self.page_size, self.images, named)
         return known
 
     def message(
-        self, prefill: str | None, sent: SentPixels | None = None, *, is_sealed: bool = False
+        self, prefill: str | None, sent: SentPixels | None = None, *, is_preencoded: bool = False
     ) -> Generate:
         """With `sent`, which is its worker's, the message must then be sent.
 
-        A sealed one is quicker to make and to send, and its tokens cannot be read.
+        A pre-encoded one is quicker to make and to send, and its tokens cannot be read.
         """
         tokens = self.prompt + token_array(self.output)
         return Generate(
             self.id,
             self.root,
-            sealed(tokens) if is_sealed else tokens.tolist(),
+            preencoded(tokens) if is_preencoded else tokens.tolist(),
             len(self.prompt),
             self.sampling,
             prefill,

@@ -15,7 +15,7 @@ from kvrelay_gateway.scheduling.job import Job
 
 
 class _Rank(NamedTuple):
-    """Lower goes first."""
+    """A lower rank goes first."""
 
     priority: int
     minus_cached_pages: int

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from kvrelay.kvcache.hashing import count_held, reusable_pages
 from kvrelay.options import GatewayOptions
 from kvrelay.protocol.messages import Generate, Holder
-from kvrelay.radix.names import count_held, reusable_pages
 from kvrelay_gateway.scheduling.job import Job
 from kvrelay_gateway.scheduling.workers import WorkerView
 
@@ -47,14 +47,14 @@ class Route(NamedTuple):
     holding: Holding | None = None  # to be fetched: by prefill in a hand-off, and else by decode
     spare_prefill: WorkerView | None = None
 
-    def message(self, job: Job, *, is_sealed: bool = False) -> Generate:
+    def message(self, job: Job, *, is_preencoded: bool = False) -> Generate:
         """It must then be sent, since its images count as known to the decode worker."""
         holder = (
             Holder(self.holding.worker.info.endpoint, self.holding.pages) if self.holding else None
         )
         prefill = self.prefill.info.endpoint if self.prefill else None
         return replace(
-            job.message(prefill, self.decode.sent_pixels, is_sealed=is_sealed),
+            job.message(prefill, self.decode.sent_pixels, is_preencoded=is_preencoded),
             holder=None if self.is_handed_off else holder,
             prefill_holder=holder if self.is_handed_off else None,
             spare_prefill=self.spare_prefill.info.endpoint if self.spare_prefill else None,

@@ -46,7 +46,7 @@ class WorkerView:
 
     @property
     def load(self) -> Load:
-        """This gateway's part of it. Other gateways' is `status.others`."""
+        """Returns this gateway's part of it. Other gateways' is `status.others`."""
         pages = len(self.booked) + self.private_pages
         return Load(len(self.jobs), pages, self.stream_pages, self.backlog_tokens)
 
@@ -54,7 +54,7 @@ class WorkerView:
         return min(self.capacity.context_length, self.capacity.pages * page_size)
 
     def allowance(self, whole: int, booked_by_others: int) -> float:
-        """How much of `whole` this gateway may book: what is left, and at least an even share.
+        """Returns how much of `whole` this gateway may book: the rest, or at least an even share.
 
         Without that floor, a gateway that keeps a worker full would starve the others.
         """

@@ -11,7 +11,7 @@ from kvrelay.protocol.messages import Announce, CacheChanges
 
 
 class Mirror(Protocol):
-    """A gateway's copy of the directory."""
+    """A mirror is a gateway's copy of the directory."""
 
     def meet(self, info: Announce) -> None:
         """Is called again and again for each worker."""

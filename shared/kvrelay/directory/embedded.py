@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 from kvrelay.directory import Mirror
 from kvrelay.directory.feed import CacheFeed
-from kvrelay.protocol.addresses import LOOPBACK
-from kvrelay.protocol.auth import NO_SECRET, Credentials
+from kvrelay.net.addresses import LOOPBACK
+from kvrelay.net.auth import NO_SECRET, Credentials
+from kvrelay.net.sockets import SocketManager
 from kvrelay.protocol.messages import Announce, Message, Peer, PeerGone
-from kvrelay.protocol.switchboard import Switchboard
 
 ANNOUNCE_SECONDS = 0.25
 
@@ -35,13 +35,13 @@ async def announce_forever(
     endpoint: str, worker: Announce, credentials: Credentials = NO_SECRET
 ) -> None:
     """Repeats the announcement, so that a restarted gateway finds the worker again."""
-    switchboard = Switchboard(lambda *_: None, credentials)
+    sockets = SocketManager(lambda *_: None, credentials)
     try:
         while True:
-            switchboard.send(endpoint, worker)
+            sockets.send(endpoint, worker)
             await asyncio.sleep(ANNOUNCE_SECONDS)
     finally:
-        switchboard.close()
+        sockets.close()
 
 
 async def watch_forever(
@@ -53,9 +53,9 @@ async def watch_forever(
         if isinstance(message, Announce):
             on_worker(message)
 
-    switchboard = Switchboard(receive, credentials)
+    sockets = SocketManager(receive, credentials)
     try:
-        switchboard.listen(LOOPBACK, listening_fd)
+        sockets.listen(LOOPBACK, listening_fd)
         await asyncio.Future()
     finally:
-        switchboard.close()
+        sockets.close()

@@ -22,8 +22,8 @@ from redis.backoff import NoBackoff
 
 from kvrelay.directory import Mirror
 from kvrelay.directory.feed import CacheFeed
-from kvrelay.protocol.addresses import is_on_loopback
-from kvrelay.protocol.auth import Credentials
+from kvrelay.net.addresses import is_on_loopback
+from kvrelay.net.auth import Credentials
 from kvrelay.protocol.messages import Announce, CacheChanges, decode, encode
 
 logger = logging.getLogger(__name__)

@@ -10,12 +10,16 @@ from typing import Generic
 
 from torch import Tensor
 
-from kvrelay.engine.device import Fence
+from kvrelay.device import Event
 from kvrelay.engine.host_memory import HostMemory
+from kvrelay.engine.kv_receiver import KvReceiver
+from kvrelay.engine.kv_sender import NO_PAGES, KvSender, OutgoingFetch
 from kvrelay.engine.runner import ModelRunner, spans_of
 from kvrelay.engine.scheduler import Chunk, S, Scheduler
 from kvrelay.engine.sequence import Sequence
+from kvrelay.kvcache.offload import OffloadingCache
 from kvrelay.protocol.messages import (
+    Ack,
     Busy,
     CacheChanges,
     Computing,
@@ -24,7 +28,6 @@ from kvrelay.protocol.messages import (
     FetchFailed,
     Flush,
     Hello,
-    Landed,
     Message,
     Pages,
     Peer,
@@ -32,9 +35,6 @@ from kvrelay.protocol.messages import (
     Status,
     TileRows,
 )
-from kvrelay.radix.spilling import SpillingCache
-from kvrelay.transfer.exporter import NO_PAGES, Export, Exporter
-from kvrelay.transfer.importer import Importer
 from kvrelay.transfer.link import Link
 
 logger = logging.getLogger(__name__)
@@ -50,24 +50,24 @@ class Engine(ABC, Generic[S]):
         self.pause = 0.0  # for how many seconds the last plan was put off
         self._host_memory = HostMemory(runner)
         capacity = runner.capacity
-        self.cache = SpillingCache(capacity.pages, capacity.host_pages, self._host_memory)
+        self.cache = OffloadingCache(capacity.pages, capacity.host_pages, self._host_memory)
         self.scheduler: Scheduler[S] = Scheduler(
             self.cache,
             step_tokens=capacity.step_tokens,
             max_running=capacity.sequences,
             on_admit=self._on_admit,
-            on_preempt=lambda sequence: self.importer.cancel(sequence),
+            on_preempt=lambda sequence: self.receiver.cancel(sequence),
             step_tiles=runner.images.step_tiles if runner.images else 1,
         )
-        self.importer: Importer[S] = Importer(runner, self.scheduler, link, transfer_timeout)
-        self.exporter = Exporter(
-            runner, self.cache, link, transfer_timeout, self._on_export_end, self._read_spilled
+        self.receiver: KvReceiver[S] = KvReceiver(runner, self.scheduler, link, transfer_timeout)
+        self.sender = KvSender(
+            runner, self.cache, link, transfer_timeout, self._on_fetch_end, self._read_offloaded
         )
         self._gateways: set[Peer] = set()
 
     @property
     def is_idle(self) -> bool:
-        return not self.scheduler and not self.exporter
+        return not self.scheduler and not self.sender
 
     def status(self) -> Status:
         runner = self.runner
@@ -89,25 +89,25 @@ class Engine(ABC, Generic[S]):
             case Fetch():
                 if reason := self._serve_fetch(peer, message):
                     self.link.send(peer, FetchFailed(message.id, reason))
-            case Landed():
-                self.exporter.on_landed(peer, message)
+            case Ack():
+                self.sender.on_landed(peer, message)
             case EndFetch():
-                self.exporter.end(peer, message.id)
+                self.sender.end(peer, message.id)
             case Pages():
-                self.importer.on_pages(peer, message, data)
+                self.receiver.on_pages(peer, message, data)
             case TileRows() if self.runner.images:
                 self.runner.images.receive(message)
             case Computing():
-                self.importer.on_computing(peer, message)
+                self.receiver.on_computing(peer, message)
             case Busy():
-                self.exporter.on_busy(peer)
-                self.importer.on_busy(peer)
+                self.sender.on_busy(peer)
+                self.receiver.on_busy(peer)
             case FetchFailed():
-                self.importer.on_failed(peer, message)
+                self.receiver.on_failed(peer, message)
             case PeerGone():
                 self._gateways.discard(peer)
-                self.exporter.end_all(peer)
-                self.importer.fail_all(peer)
+                self.sender.end_all(peer)
+                self.receiver.fail_all(peer)
             case _:
                 logger.warning(
                     "dropped a %s, which this role does not take", type(message).__name__
@@ -119,17 +119,17 @@ class Engine(ABC, Generic[S]):
         With `clock`, the step's own length is not held against receivers of the pages that it made.
         """
         # Deadlines can end sequences, so they come before the plan.
-        self.importer.expire(now)
-        self.exporter.expire(now)
+        self.receiver.expire(now)
+        self.sender.expire(now)
         self._prepare()
         planned = self.scheduler.plan()
         self.pause = self._hold(planned, now) if planned else 0
         planned = [] if self.pause else planned
         available = self.cache.num_available
         chunks = self._without_bad_pixels(planned)
-        self.exporter.pump(now)  # pages that were cached already go out ahead of the step
+        self.sender.pump(now)  # pages that were cached already go out ahead of the step
         ran = self._run(chunks)
-        self.exporter.pump(clock() if clock else now)
+        self.sender.pump(clock() if clock else now)
         self._report_cache_changes()
         return ran or bool(planned) or self.cache.num_available > available
 
@@ -146,18 +146,18 @@ class Engine(ABC, Generic[S]):
         self._remove(sequence)
 
     def _prepare(self) -> None:
-        """Called before each plan."""
+        """A role may do its own work before each plan."""
 
     def _hold(self, chunks: list[Chunk[S]], now: float) -> float:
-        """For how many seconds a planned step should be put off."""
+        """Returns for how many seconds a planned step should be put off."""
         return 0
 
     def _compute(self, peer: Peer, fetch: Fetch) -> str | None:
         """Takes on a fetch of pages that are not all cached, or says why not."""
         return NO_PAGES
 
-    def _on_export_end(self, export: Export) -> None:
-        """Called however a fetch from this worker ends."""
+    def _on_fetch_end(self, export: OutgoingFetch) -> None:
+        """This is called however a fetch from this worker ends."""
 
     def _launch(self, chunks: list[Chunk[S]], sampled: Tensor | None = None) -> Tensor:
         embeddings = self.runner.images.for_step(chunks) if self.runner.images else None
@@ -177,15 +177,15 @@ class Engine(ABC, Generic[S]):
             self.when_written(send)
 
     def _wait_and_call(self, then: Callable[[], None]) -> None:
-        Fence(self.runner.device).wait()
+        Event(self.runner.device).wait()
         then()
 
     def _remove(self, sequence: S) -> None:
-        self.importer.cancel(sequence)
+        self.receiver.cancel(sequence)
         self.scheduler.remove(sequence)
 
     def _find_fault(self, tokens: Collection[int], length: int) -> str | None:
-        """Why a peer's sequence cannot run. Unchecked, it would take the whole worker down."""
+        """Says why a peer's sequence cannot run. Unchecked, it would take the worker down."""
         if not 0 < length <= self.runner.max_length:
             return f"a sequence of {length} tokens is not within 1 to {self.runner.max_length}"
         if max(tokens, default=0) >= self.runner.config.vocab_size:
@@ -218,10 +218,10 @@ class Engine(ABC, Generic[S]):
             return self._compute(peer, fetch)
         if held <= fetch.first_page and not self.cache.slots(fetch.names[fetch.first_page :]):
             return NO_PAGES
-        self.exporter.open(self.exporter.accept(peer, fetch))
+        self.sender.open(self.sender.accept(peer, fetch))
         return None
 
-    def _read_spilled(self, names: list[bytes]) -> Tensor | None:
+    def _read_offloaded(self, names: list[bytes]) -> Tensor | None:
         slots = self.cache.slots(names)
         return self._host_memory.read(slots) if slots else None
 

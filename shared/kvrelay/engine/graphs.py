@@ -111,6 +111,6 @@ class StepGraphs:
             self._graphs.insert(0, Graph(layout, replay, trimmed))
 
     def find(self, num_tokens: int) -> Graph | None:
-        """The smallest graph with room for a step."""
+        """Returns the smallest graph with room for a step."""
         index = bisect_left(self._graphs, num_tokens, key=lambda graph: graph.layout.num_tokens)
         return self._graphs[index] if index < len(self._graphs) else None

@@ -1,4 +1,4 @@
-"""The slots of host memory behind `SpillingCache`.
+"""The slots of host memory behind `OffloadingCache`.
 
 Copies are queued on the step loop's stream, like every other use of the pool. So nothing waits for
 them, and a page or a slot may be reused as soon as its copy has been launched.
@@ -42,7 +42,7 @@ class HostMemory:
             self._runner.write_pages(pages[batch], self.read(slots[batch]))
 
     def read(self, slots: Sequence[int]) -> Tensor:
-        """The slots' pages, on the device."""
+        """Returns the slots' pages, on the device."""
         data = self._runner.pool.new_empty(len(slots), *self._runner.page_shape)
         for rows, run in _runs(slots):
             data[rows].copy_(self._slots[run], non_blocking=True)
@@ -55,7 +55,7 @@ def _unregister(slots: Tensor, stream: torch.cuda.Stream) -> None:
 
 
 def _runs(slots: Sequence[int]) -> Iterator[tuple[slice, slice]]:
-    """Each stretch of consecutive slots, which is one copy: its place in the list, and its own."""
+    """Yields each run of consecutive slots, as a slice of the list and a slice of the memory."""
     start = 0
     for end in range(1, len(slots) + 1):
         if end == len(slots) or slots[end] != slots[end - 1] + 1:

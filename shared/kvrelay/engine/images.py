@@ -14,17 +14,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.engine.device import Fence, stage, upload
-from kvrelay.engine.memory import KEPT_IMAGE_BYTES
+from kvrelay.config.worker import KEPT_IMAGE_BYTES
+from kvrelay.device import stage, upload
 from kvrelay.engine.scheduler import Chunk, S
 from kvrelay.engine.sequence import Sequence
-from kvrelay.models.decoder import Decoder, Embeddings
+from kvrelay.models.base import Model
 from kvrelay.models.vision import VisionTower
 from kvrelay.protocol.images import Tile, digest_of
 from kvrelay.protocol.messages import TileRows
 
-KEPT_BYTES = KEPT_IMAGE_BYTES
-
+Embeddings = tuple[Tensor, Tensor]  # as `ForwardBatch.input_embeds`
 _Key = tuple[bytes, bytes]  # a root, so that tenants share nothing, and a tile's digest
 
 
@@ -40,8 +39,8 @@ class PendingRows(NamedTuple):
         return TileRows(self.root, self.digest, self.data.numpy().tobytes())
 
 
-class ImageRows:
-    def __init__(self, tower: VisionTower, model: Decoder, step_tokens: int) -> None:
+class ImageEmbeddings:
+    def __init__(self, tower: VisionTower, model: Model, step_tokens: int) -> None:
         self.tiles_run = 0
         self.step_tiles = tower.tiles_per_step(step_tokens)
         self._tower, self._model = tower, model
@@ -60,7 +59,7 @@ class ImageRows:
         return None
 
     def find_bad_pixels(self, chunk: Chunk[S]) -> str | None:
-        """Asked just before a chunk runs, since most pixels never need to be hashed."""
+        """This is asked just before a chunk runs, since most pixels never need to be hashed."""
         sequence, start, end = chunk
         for tile in sequence.tiles_within(start, end):
             if (sequence.root, tile.digest) not in self._kept and (
@@ -100,12 +99,6 @@ class ImageRows:
                 data = rows.view(torch.uint8).to("cpu", non_blocking=True)
                 yield PendingRows(sequence.root, tile.digest, data)
 
-    def to_hand_on(self, sequence: Sequence) -> Iterator[TileRows]:
-        """Gives the same rows as `start_downloads`, and waits for the device."""
-        for rows in self.start_downloads(sequence):
-            Fence(self._tower.device).wait()
-            yield rows.message()
-
     def receive(self, message: TileRows) -> None:
         if len(message.rows) == self._tile_bytes:
             data = upload(np.frombuffer(message.rows, np.uint8), np.uint8, self._tower.device)
@@ -122,7 +115,7 @@ class ImageRows:
     def _keep(self, key: _Key, rows: Tensor) -> None:
         self._kept[key] = rows
         self._kept.move_to_end(key)
-        if len(self._kept) * self._tile_bytes > KEPT_BYTES:
+        if len(self._kept) * self._tile_bytes > KEPT_IMAGE_BYTES:
             self._kept.popitem(last=False)
 
     def _run_tower(self, tiles: list[Tile]) -> Iterator[Tensor]:

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.engine.device import stage, upload
+from kvrelay.device import stage, upload
 from kvrelay.engine.graphs import BUCKETS, CPU_BUCKETS, MAX_TRIMMED_TOKENS, Capture, StepGraphs
-from kvrelay.engine.images import ImageRows
+from kvrelay.engine.images import Embeddings, ImageEmbeddings
 from kvrelay.engine.scheduler import Chunk, S
-from kvrelay.models.decoder import Decoder, Embeddings
-from kvrelay.models.shard import width
+from kvrelay.models.base import ForwardBatch, Model
 from kvrelay.models.vision import VisionTower
 from kvrelay.protocol.messages import Capacity, Fingerprint
+from kvrelay.weights.shard import width
 from kvrelay_kernels import cpu
 from kvrelay_kernels.batch import BatchLayout, RaggedBatch, Span, pack_step
 from kvrelay_kernels.tiles import USUAL_SMS
@@ -40,7 +40,7 @@ def resolve_placeholders(tokens: Tensor, sampled: Tensor) -> Tensor:
 class ModelRunner:
     def __init__(
         self,
-        model: Decoder,
+        model: Model,
         fingerprint: Fingerprint,
         capacity: Capacity,
         *,
@@ -54,13 +54,13 @@ class ModelRunner:
         self.page_size = fingerprint.page_size
         self.device = model.device
         heads, kv_heads = width(model.shard.heads(config)), width(model.shard.kv_heads(config))
+        (group,) = config.cache_groups
         self.pool = model.kernels.new_pool(
-            (config.num_layers, 2, capacity.pages, self.page_size, kv_heads, config.head_dim),
+            group.pool_shape(capacity.pages, self.page_size, kv_heads),
             torch.float8_e4m3fn if fingerprint.kv_dtype == "fp8" else model.dtype,
             self.device,
         )
-        # Of a page as it travels, with every rank's heads.
-        self.page_shape = config.num_layers, 2, self.page_size, config.num_kv_heads, config.head_dim
+        self.page_shape = group.page_shape(self.page_size)
         self.page_bytes = math.prod(self.page_shape) * self.pool.element_size()
         self._group, self._kv_heads = heads // kv_heads, kv_heads
         self._sms = USUAL_SMS
@@ -68,7 +68,7 @@ class ModelRunner:
             self._sms = torch.cuda.get_device_properties(self.device).multi_processor_count
         self.max_length = min(config.context_length, capacity.pages * self.page_size)
         self._max_page_ids = capacity.sequences * -(-self.max_length // self.page_size)
-        self.images = tower and ImageRows(tower, model, capacity.step_tokens)
+        self.images = tower and ImageEmbeddings(tower, model, capacity.step_tokens)
         self._kv_only = kv_only
         self._graphs: StepGraphs | None = None
 
@@ -78,7 +78,10 @@ class ModelRunner:
         sampled: Tensor | None = None,
         embeddings: Embeddings | None = None,
     ) -> Tensor:
-        """Launches a step. Returns its tokens' hidden states, valid until the next launch."""
+        """Launches a step. Returns `[tokens, hidden]`, which is valid until the next launch.
+
+        `sampled` is the previous step's `[rows]` of tokens, which the spans' placeholders name.
+        """
         num_tokens = sum(len(span.tokens) for span in spans)
         graph = self._graphs.find(num_tokens) if self._graphs and not embeddings else None
         room = graph.layout if graph else None
@@ -98,6 +101,7 @@ class ModelRunner:
         ]
 
     def read_pages(self, pages: Sequence[int]) -> Tensor:
+        """Returns a copy, as `[pages, *page_shape]`."""
         return self.model.kernels.gather_pages(self.pool, upload(pages, np.int32, self.device))
 
     def write_pages(self, pages: Sequence[int], data: Tensor) -> None:
@@ -117,7 +121,7 @@ class ModelRunner:
             self.images.warm_up()
 
     def warm_up_steps(self, most_tokens: int) -> list[list[Span]]:
-        """Steps with short and long tiles, and with each size of tile for the products."""
+        """Returns steps with short and long tiles, and with each size of tile for the products."""
 
         def span(length: int) -> Span:
             length = min(length, most_tokens, self.max_length)
@@ -155,4 +159,4 @@ class ModelRunner:
         )
 
     def _forward(self, batch: RaggedBatch, embeddings: Embeddings | None = None) -> Tensor:
-        return self.model.forward(batch, self.pool, kv_only=self._kv_only, embeddings=embeddings)
+        return self.model.forward(ForwardBatch(batch, self.pool, embeddings, not self._kv_only))

@@ -10,13 +10,14 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from kvrelay.engine.sequence import Sequence
-from kvrelay.radix.cache import RadixCache
+from kvrelay.kvcache.manager import CacheManager
+from kvrelay.kvcache.radix import RadixCache
 
 S = TypeVar("S", bound=Sequence)
 
 
 class Chunk(NamedTuple, Generic[S]):
-    """The tokens `start` to `end` of a sequence."""
+    """A chunk is the tokens from `start` to `end` of a sequence."""
 
     sequence: S
     start: int
@@ -36,6 +37,7 @@ class Scheduler(Generic[S]):
     ) -> None:
         """A step runs at most `step_tokens` tokens, and begins at most `step_tiles` image tiles."""
         self.cache = cache
+        self._manager = CacheManager(cache)
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # oldest first
         self._step_tokens, self._step_tiles = step_tokens, step_tiles
@@ -56,12 +58,12 @@ class Scheduler(Generic[S]):
             self.waiting.remove(sequence)
             return
         self.advance(sequence, sequence.num_computed)
-        self.cache.release(sequence.lease)
+        self._manager.free(sequence.lease)
         sequence.lease, sequence.num_computed = None, 0
         self.running.remove(sequence)
 
     def plan(self) -> list[Chunk[S]]:
-        """The next step. The caller launches it, then calls `advance` for each chunk."""
+        """Returns the next step. The caller launches it, then calls `advance` for each chunk."""
         self._grow_running()
         self._admit_waiting()
         runnable = [each for each in self.running if not each.is_fetching and each.gap]
@@ -86,10 +88,10 @@ class Scheduler(Generic[S]):
     def extend(self, sequence: S, tokens: list[int]) -> int:
         """Appends as many of `tokens` as there are pages for without preempting. Returns that."""
         assert sequence.lease is not None
-        room = (len(sequence.lease.pages) + self.cache.num_available) * sequence.page_size
+        room = self._manager.max_pages(sequence.lease) * sequence.page_size
         tokens = tokens[: room - len(sequence.tokens)]
         sequence.tokens.extend(tokens)
-        self.cache.grow(sequence.lease, _missing_pages(sequence))
+        self._manager.grow(sequence.lease, _pages_for(sequence))
         return len(tokens)
 
     def advance(self, sequence: S, num_computed: int) -> None:
@@ -101,13 +103,14 @@ class Scheduler(Generic[S]):
         sequence.num_computed = num_computed
         full_pages = min(num_computed, sequence.num_committed) // sequence.page_size
         if full_pages > sequence.lease.num_published:
-            self.cache.publish(sequence.lease, sequence.names[:full_pages])
+            self._manager.advance(sequence.lease, sequence.names[:full_pages])
 
     def _grow_running(self) -> None:
         for sequence in list(self.running):
-            while sequence.lease and sequence.gap and (missing := _missing_pages(sequence)):
-                if missing <= self.cache.num_available:
-                    self.cache.grow(sequence.lease, missing)
+            pages = _pages_for(sequence)
+            while sequence.lease and len(sequence.lease.pages) < pages and sequence.gap:
+                if pages <= self._manager.max_pages(sequence.lease):
+                    self._manager.grow(sequence.lease, pages)
                 else:
                     self._preempt(self.running[-1])
 
@@ -127,7 +130,7 @@ class Scheduler(Generic[S]):
             if len(self.running) == self._max_running:
                 return
             names = sequence.reusable_names
-            cached = self.cache.match(names)
+            cached = self._manager.match(names)
             if cached < len(names) and any(_will_fill(each, names, cached) for each in filling):
                 continue  # its next page is on the way, and is computed only once
             if not self._admit(sequence, names, spare):
@@ -136,14 +139,10 @@ class Scheduler(Generic[S]):
             spare += sequence.is_growing
 
     def _admit(self, sequence: S, names: list[bytes], spare: int) -> bool:
-        lease = sequence.lease = self.cache.acquire(names)
-        missing = _missing_pages(sequence)
-        if missing + spare > self.cache.num_available:
-            self.cache.release(lease)
-            sequence.lease = None
+        if not (allocation := self._manager.allocate(names, _pages_for(sequence), spare)):
             return False
-        self.cache.grow(lease, missing)
-        restored = self.cache.restore(lease, names)
+        lease, restored = allocation
+        sequence.lease = lease
         sequence.num_computed = lease.num_published * sequence.page_size
         if sequence.cached_pages is None:
             sequence.cached_pages = lease.num_published
@@ -154,9 +153,8 @@ class Scheduler(Generic[S]):
         return True
 
 
-def _missing_pages(sequence: Sequence) -> int:
-    assert sequence.lease is not None
-    return max(0, -(-len(sequence.tokens) // sequence.page_size) - len(sequence.lease.pages))
+def _pages_for(sequence: Sequence) -> int:
+    return -(-len(sequence.tokens) // sequence.page_size)
 
 
 def _has_unpublished_pages(sequence: Sequence) -> bool:

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from kvrelay.kvcache.hashing import page_hashes, token_array
+from kvrelay.kvcache.radix import Lease
 from kvrelay.protocol.images import Images, Tile, tiles_of, with_pixels
 from kvrelay.protocol.messages import HitSource, Holder, Peer
-from kvrelay.radix.cache import Lease
-from kvrelay.radix.names import page_names, token_array
 
 
 class Source(NamedTuple):
@@ -53,12 +53,12 @@ class Sequence:
 
     @property
     def is_growing(self) -> bool:
-        """Whether more tokens will be appended."""
+        """Says whether more tokens will be appended."""
         return False
 
     @property
     def is_streaming(self) -> bool:
-        """Whether a client is waiting for its next token, and not for its first."""
+        """Says whether a client is waiting for its next token, and not for its first."""
         return False
 
     @property
@@ -68,7 +68,7 @@ class Sequence:
         if self.num_committed - named >= self.page_size:
             parent = self._names[-1] if self._names else self.root
             unnamed = self.tokens[named : self.num_committed]
-            self._names += page_names(parent, unnamed, self.page_size, self.images, named)
+            self._names += page_hashes(parent, unnamed, self.page_size, self.images, named)
         return self._names
 
     @property
@@ -77,13 +77,13 @@ class Sequence:
         return self.names
 
     def tiles_within(self, start: int, end: int) -> list[Tile]:
-        """Those that have a token from `start` to `end`."""
+        """Returns those that have a token from `start` to `end`."""
         if not self.tiles or self.tiles[-1].end <= start:
             return []
         return [tile for tile in self.tiles if start < tile.end and tile.start < end]
 
     def images_to_compute(self, start: int, end: int) -> Images:
-        """What it takes to name the tokens before `end`, and to run them from `start` on."""
+        """Returns enough to hash the tokens before `end`, and to run them from `start` on."""
         needed = {tile.start for tile in self.tiles_within(start, end)}
         begun = (image for image in self.images if image[0].start < end)
         return with_pixels(begun, lambda tile: tile.pixels if tile.start in needed else b"")

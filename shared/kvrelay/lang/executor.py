@@ -25,7 +25,7 @@ class Value(NamedTuple):
 
 @dataclass(eq=False)
 class Run:
-    """What a program's state shares with all of its forks."""
+    """A run holds what a program's state shares with all of its forks."""
 
     backend: Backend
     is_streamed: bool
@@ -63,7 +63,7 @@ class Executor:
         return result
 
     def snapshot(self) -> Future[Transcript]:
-        """As it will be after the steps that have been submitted so far."""
+        """Returns the state as it will be after the steps that have been submitted so far."""
 
         async def read() -> Transcript:
             return self.transcript

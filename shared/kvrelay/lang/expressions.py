@@ -109,7 +109,7 @@ def gen_int(
 def gen_string(
     name: str | None = None, max_tokens: int | None = None, **settings: Unpack[Settings]
 ) -> Expression:
-    """A string in double quotes, which the value keeps."""
+    """Returns a string in double quotes, which the value keeps."""
     return gen(name, max_tokens, dtype=str, **settings)
 
 

@@ -129,7 +129,7 @@ class Program:
 
 
 class _Launch:
-    """One run of a program's own code."""
+    """A launch is one run of a program's own code."""
 
     def __init__(self, state: State, executor: Executor, call: Callable[[], Any]) -> None:
         self.body = promise()

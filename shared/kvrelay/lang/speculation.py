@@ -41,7 +41,7 @@ class Surplus:
         return cls(origin, _sampling(settings), completion, list(accumulate(map(len, pieces))))
 
     def take(self, transcript: Transcript, settings: Chosen) -> tuple[str, Usage] | None:
-        """What a call would return now, and about what it would be billed."""
+        """Returns what a call would return now, and about what it would be billed."""
         origin, text = self.origin, self.completion.texts[0]
         if (
             _sampling(settings) != self.sampling

@@ -115,7 +115,7 @@ class State:
 
     @property
     def usage(self) -> Usage:
-        """Of the whole run so far, forks included."""
+        """Counts the whole run so far, forks included."""
         return self._executor.run.usage
 
     def cancel(self) -> None:
@@ -133,7 +133,7 @@ class State:
     async def text_async_iter(
         self, var_name: str | None = None, return_meta_data: bool = False
     ) -> AsyncIterator[Any]:
-        """With `return_meta_data`, pairs of a piece and the meta info, or None before the end."""
+        """With `return_meta_data`, it pairs each piece with None, or last with the meta info."""
         for each in self._follow(var_name):
             if not isinstance(each, str):
                 await asyncio.wait([*map(_signal_of, each)], return_when=FIRST_COMPLETED)
@@ -149,7 +149,7 @@ class State:
 
     @contextmanager
     def copy(self) -> Iterator["State"]:
-        """One fork, whose new variables this state gets at the end of the block."""
+        """Makes one fork, whose new variables this state gets at the end of the block."""
         forks, own = self.fork(1), dict(self._variables)
         yield forks[0]
         forks.join()
@@ -242,14 +242,14 @@ class Forks(Sequence[State]):
         return self._children[index]
 
     def __setitem__(self, index: int, state: State) -> None:
-        """Only for `forks[i] += ...`, which stores what it has just read."""
+        """This serves only `forks[i] += ...`, which stores what it has just read."""
         if state is not self._children[index]:
             raise TypeError("a fork cannot be replaced")
 
     def __iadd__(
         self, more: Appendable | Sequence[Appendable] | Callable[[int], Appendable]
     ) -> Self:
-        """The same for all, or one for each from a list or from a function of its index."""
+        """Adds one thing to all forks, or to each its own, from a list or by its index."""
         if isinstance(more, Expression | str):
             more = [more] * len(self)
         elif callable(more):

@@ -14,7 +14,7 @@ IMAGE_TOKEN = "<image>"  # stands for an image in the text
 
 
 class Frame(Struct, frozen=True):
-    """What a chat template writes around one role's message."""
+    """A frame is what a chat template writes around one role's message."""
 
     first_prefix: str  # at the start, where a template may add a default system message
     prefix: str

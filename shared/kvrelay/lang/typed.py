@@ -6,7 +6,7 @@ import msgspec
 
 
 def json_schema_of(kind: Any) -> dict[str, Any]:
-    """Of a pydantic model, or of anything that msgspec knows, such as a struct or a dataclass."""
+    """Takes a pydantic model, or anything that msgspec knows, such as a dataclass."""
     schema: dict[str, Any] = (
         kind.model_json_schema() if _is_pydantic(kind) else msgspec.json.schema(kind)
     )

@@ -1,1 +1,1 @@
-"""Finding a model's files, reading them, and the one decoder that runs every family."""
+"""A file for each family of models. `registry` finds the one that a checkpoint needs."""

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kvrelay.config.model import read_json
 from kvrelay.errors import StartupError
-from kvrelay.models.config import read_json
-from kvrelay.models.storage import PLAIN, Storage
-from kvrelay.models.tokenizer import load_processor
-from kvrelay.models.weights import Weights
+from kvrelay.tokenizer import load_processor
+from kvrelay.weights.checkpoint import Weights
+from kvrelay.weights.loader import PLAIN, Storage
 
 
 class VisionTower:
@@ -52,13 +52,13 @@ class VisionTower:
         return max(1, step_tokens // self.tile_patches)
 
     def step_bytes(self, step_tokens: int) -> int:
-        """A bound on one step's activations, doubled as the decoder's is."""
+        """Returns a bound on one step's activations, doubled as the decoder's is."""
         width = 8 * self._config.hidden_size + 2 * self._config.intermediate_size
         patches = self.tiles_per_step(step_tokens) * self.tile_patches
         return int(2 * patches * width * self.dtype.itemsize)
 
     def embed(self, tiles: Tensor, on_layer: Callable[[], None] = lambda: None) -> Tensor:
-        """From uint8 [tiles, *tile_shape] on the device, to [tiles, tile_tokens, hidden]."""
+        """Takes uint8 `[tiles, *tile_shape]` on the device to `[tiles, tile_tokens, hidden]`."""
         pixels = ((tiles * self._scale - self._mean) / self._std).to(self.dtype)
         side = self._patches_per_side
         is_real = torch.ones(len(tiles), side, side, dtype=torch.bool, device=self.device)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 
 class Tile(Struct, frozen=True, array_like=True):
-    """A square of an image. The vision tower's rows for it stand in for tokens `start` to `end`."""
+    """A tile is a square of an image, whose embeddings stand for tokens `start` to `end`."""
 
     start: int
     end: int
@@ -40,7 +40,7 @@ def with_pixels(images: Iterable[Image], pixels_of: Callable[[Tile], bytes]) -> 
 
 
 class SentPixels:
-    """The gateway's end."""
+    """It is the gateway's record of the pixels that a worker has."""
 
     def __init__(self) -> None:
         self._root, self._digests = b"", set[bytes]()
@@ -54,7 +54,7 @@ class SentPixels:
 
 
 class ReceivedPixels:
-    """The worker's end."""
+    """It is a worker's store of the pixels that a gateway has sent."""
 
     def __init__(self) -> None:
         self._pixels: dict[bytes, bytes] = {}

@@ -4,8 +4,8 @@ worker  -> directory   Announce, again and again
 gateway -> worker      Hello, once a connection; Booked or Refuse; Generate; Cancel; Flush
 worker  -> gateway     Status, as a heartbeat; CacheChanges, unless Redis has them; Updates; Flush
 worker <-> worker      Lane, on each connection
-receiver -> holder     Fetch; Taken; Landed; Busy; EndFetch
-holder -> receiver     Pages, within Stripe or Parked; TileRows; Computing; Busy; FetchFailed
+receiver -> sender     Fetch; SlotFreed; Ack; Busy; EndFetch
+sender -> receiver     Pages, within Stripe or FrameReady; TileRows; Computing; Busy; FetchFailed
 """
 
 from enum import IntEnum
@@ -17,7 +17,7 @@ from msgspec import Meta, Struct
 from kvrelay.protocol.images import Images
 
 # Change it whenever a message changes: peers of different versions then ignore each other.
-VERSION = b"kvrelay/3\n"
+VERSION = b"kvrelay/4\n"
 MAX_FRAME_BYTES = 256 * 2**20
 
 Role = Literal["prefill", "decode"]
@@ -25,7 +25,7 @@ WorkerState = Literal["starting", "ready", "draining"]
 FinishReason = Literal["stop", "length"]
 # Where a decode worker found a page: its pool, its host memory, its prefill worker, or a holder.
 HitSource = Literal["local", "host", "prefill", "peer"]
-Route = Literal["frames", "outbox"]  # by which KV travels
+Route = Literal["frames", "outbox"]  # by which KV travels: ZeroMQ, or shared memory
 Index = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 
 # A routing id for a peer that dialled us; an endpoint for one that we dial.
@@ -33,7 +33,7 @@ Peer = bytes | str
 
 
 class Fingerprint(Struct, frozen=True):
-    """All that must be equal for two workers' pages to be interchangeable."""
+    """A fingerprint is all that must be equal for two workers' pages to be interchangeable."""
 
     weights: str
     dtype: str
@@ -50,7 +50,7 @@ class Fingerprint(Struct, frozen=True):
 
 
 class Capacity(Struct, frozen=True):
-    """What a worker can take on."""
+    """It says what a worker can take on."""
 
     pages: int
     sequences: int
@@ -61,7 +61,7 @@ class Capacity(Struct, frozen=True):
 
 
 class Load(Struct, frozen=True, array_like=True):
-    """What gateways have booked on a worker."""
+    """It is what gateways have booked on a worker."""
 
     sequences: int = 0
     pages: int = 0
@@ -89,7 +89,7 @@ class ProcessorCall(Struct, frozen=True):
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How one choice is generated. Lengths count output tokens."""
+    """It says how one choice is generated. Lengths count output tokens."""
 
     max_tokens: Index
     min_tokens: Index = 0
@@ -116,7 +116,7 @@ class Logprob(Struct, frozen=True, array_like=True):
 
 
 class PromptReport(Struct, frozen=True):
-    """Where a prompt's KV came from."""
+    """It says where a prompt's KV came from."""
 
     cached_tokens: int
     transferred_tokens: int
@@ -125,14 +125,14 @@ class PromptReport(Struct, frozen=True):
     prefill: str | None = None  # endpoint of the prefill worker that pages came from
 
 
-class OutboxAddress(Struct, frozen=True):
-    place: str  # workers with the same one can map each other's outboxes
+class StagingAddress(Struct, frozen=True):
+    place: str  # workers with the same one can map each other's staging buffers
     name: str
     nbytes: int
 
 
-class Berth(Struct, frozen=True, array_like=True):
-    """A frame's place in an outbox."""
+class Slot(Struct, frozen=True, array_like=True):
+    """A slot is a frame's place in a staging buffer."""
 
     offset: Annotated[int, Meta(ge=0)]
     nbytes: Annotated[int, Meta(ge=0)]
@@ -276,7 +276,7 @@ class Lane(_Message, frozen=True):
 
     session: bytes
     index: int
-    outbox: OutboxAddress | None = None  # the sender's
+    outbox: StagingAddress | None = None  # of the sender's staging buffer
 
 
 class Stripe(_Message, frozen=True):
@@ -288,27 +288,29 @@ class Stripe(_Message, frozen=True):
     count: int
 
 
-class Parked(_Message, frozen=True):
-    """A session's numbered frame waits in the sender's outbox."""
+class FrameReady(_Message, frozen=True):
+    """A session's numbered frame waits in the sender's staging buffer."""
 
     frame: int
     pages: Pages
-    berth: Berth
+    berth: Slot
 
 
-class Taken(_Message, frozen=True):
-    berth: Berth
+class SlotFreed(_Message, frozen=True):
+    """The receiver has copied a frame out, so the sender may reuse its slot."""
+
+    berth: Slot
 
 
 class TileRows(_Message, frozen=True):
-    """What the vision tower made of a tile. It comes ahead of a fetch's last pages."""
+    """It holds what the vision tower made of a tile. It comes ahead of a fetch's last pages."""
 
     root: bytes
     digest: bytes
     rows: bytes
 
 
-class Landed(_Message, frozen=True):
+class Ack(_Message, frozen=True):
     """The receiver has written every page before `end_page`, so the holder may send more."""
 
     id: int
@@ -337,7 +339,7 @@ class FetchFailed(_Message, frozen=True):
 
 
 class PeerGone(Struct, frozen=True):
-    """Never sent: the socket layer reports with it that a connection has ended."""
+    """It is never sent: the socket layer reports with it that a connection has ended."""
 
 
 Message = (
@@ -355,10 +357,10 @@ Message = (
     | Pages
     | Lane
     | Stripe
-    | Parked
-    | Taken
+    | FrameReady
+    | SlotFreed
     | TileRows
-    | Landed
+    | Ack
     | EndFetch
     | Computing
     | Busy

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from kvrelay.engine.device import Fence
+from kvrelay.device import Event
 from kvrelay.errors import StartupError, cause_of
 from kvrelay.sharing import cuda, host
-from kvrelay.sharing.keeper import KeeperClient
+from kvrelay.sharing.broker import BrokerClient
 
 logger = logging.getLogger(__name__)
 
@@ -25,8 +25,8 @@ COMPARED_BYTES = 16 * 2**20  # bounds the temporary that a comparison makes
 
 
 class Blocks:
-    def __init__(self, keeper: KeeperClient, device: torch.device) -> None:
-        self._keeper, self._device = keeper, device
+    def __init__(self, keeper: BrokerClient, device: torch.device) -> None:
+        self._broker, self._device = keeper, device
         self._gpu = None
         if device.type == "cuda":
             self._gpu = torch.cuda.current_device() if device.index is None else device.index
@@ -34,8 +34,8 @@ class Blocks:
         self.place = f"{keeper.address} {'cpu' if self._gpu is None else _uuid(self._gpu)}"
 
     def find(self, name: str, nbytes: int) -> Tensor | None:
-        """A GPU refuses writes to the result."""
-        if (descriptor := self._keeper.find(f"{self.place} {nbytes} {name}")) is None:
+        """Returns a GPU refuses writes to the result."""
+        if (descriptor := self._broker.find(f"{self.place} {nbytes} {name}")) is None:
             return None
         try:
             return self._map(descriptor, nbytes, writable=False)
@@ -48,13 +48,13 @@ class Blocks:
             if block.is_cpu:
                 host.use_huge_pages(block, is_new=True)
             block.copy_(contents)
-            Fence(self._device).wait()
-            self._keeper.give(f"{self.place} {contents.nbytes} {name}", descriptor)
+            Event(self._device).wait()
+            self._broker.give(f"{self.place} {contents.nbytes} {name}", descriptor)
 
     def lend(self, name: str, nbytes: int) -> Tensor:
         """A block for this worker to write, which others can find while it lives."""
         with self._created(nbytes) as (descriptor, block):
-            self._keeper.lend(f"{self.place} {nbytes} {name}", descriptor)
+            self._broker.lend(f"{self.place} {nbytes} {name}", descriptor)
             return block
 
     @contextmanager

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from kvrelay.engine.device import Fence
+from kvrelay.device import Event
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Copier:
 
         def copy() -> None:
             host = data.to("cpu", non_blocking=True)
-            Fence(data.device).wait()
+            Event(data.device).wait()
             then(host.flatten().view(torch.uint8).numpy().data)
 
         self.when_written(copy, on_failure)
@@ -48,7 +48,7 @@ class Copier:
         self, then: Callable[[], None], on_failure: Callable[[], None] = _ignore
     ) -> None:
         """Calls `then` once all that the calling thread has queued on the device is done."""
-        written = Fence(self._outward.device)
+        written = Event(self._outward.device)
 
         def wait() -> None:
             written.wait()
@@ -87,7 +87,7 @@ class Copier:
         def copy() -> None:
             data = read()
             if data is not None and data.is_cuda:
-                Fence(data.device).wait()
+                Event(data.device).wait()
                 # Or the allocator could reuse it while the step loop's scatter is still queued.
                 data.record_stream(torch.cuda.default_stream(data.device))
             then(data)

@@ -3,7 +3,7 @@
 from dataclasses import is_dataclass, replace
 from functools import partial
 
-from kvrelay_kernels import twins
+from kvrelay_kernels import reference
 from kvrelay_kernels.batch import RaggedBatch
 from tests.support.fake_cuda.tensors import (
     buffer_of,
@@ -18,10 +18,10 @@ WRITTEN = {"rope_and_store": 1, "scatter_pages": 0, "apply_masks": 0}
 
 
 class FakeTritonOps:
-    lay_out, new_pool = staticmethod(twins.lay_out), staticmethod(twins.new_pool)
+    lay_out, new_pool = staticmethod(reference.lay_out), staticmethod(reference.new_pool)
 
     def __getattr__(self, name):
-        return partial(_launch, name, getattr(twins, name))
+        return partial(_launch, name, getattr(reference, name))
 
 
 def _launch(name, op, *args, **kwargs):

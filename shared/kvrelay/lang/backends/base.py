@@ -51,14 +51,14 @@ class Backend(ABC):
     async def score(
         self, transcript: Transcript, choices: Sequence[str]
     ) -> tuple[list[Scored], Usage]:
-        """Each choice's tokens, from the first that is not one of the transcript's own."""
+        """Returns each choice's tokens, from the first that is not one of the transcript's own."""
 
     @abstractmethod
     async def score_alone(self, scored: list[Scored]) -> tuple[list[Scored], Usage]:
         """The same tokens with nothing before them."""
 
     async def nearest_prompt(self, transcript: Transcript) -> Transcript:
-        """As much of the transcript as it can go on from."""
+        """Returns as much of the transcript as it can go on from."""
         return transcript
 
     def flush_cache(self) -> None:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from kvrelay.kvcache.hashing import common_length
 from kvrelay.lang.backends.base import Backend, Completion, OnPiece, Usage
 from kvrelay.lang.backends.http import Http
 from kvrelay.lang.choices import Scored
 from kvrelay.lang.errors import BackendError, UnsupportedError
 from kvrelay.lang.settings import Chosen
 from kvrelay.lang.transcript import Transcript
-from kvrelay.radix.names import common_length
 
 Json = dict[str, Any]
 

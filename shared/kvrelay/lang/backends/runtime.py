@@ -33,7 +33,16 @@ class Runtime(RuntimeEndpoint):
         self._log = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         flags = _flags({"port": 0} | options)
         process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "kvrelay_cli.tethered", "serve", *flags, "--", model_path],
+            [
+                sys.executable,
+                "-P",
+                "-m",
+                "kvrelay_cli.exit_with_parent",
+                "serve",
+                *flags,
+                "--",
+                model_path,
+            ],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

@@ -1,0 +1,1 @@
+"""What `kvrelay serve` and the role commands do to start and watch their processes."""

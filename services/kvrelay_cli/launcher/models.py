@@ -1,0 +1,94 @@
+"""From MODEL to a folder and a checked config."""
+
+import logging
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from kvrelay.config.model import ModelInfo, read_json
+from kvrelay.config.worker import DraftSpec, WorkerSpec
+from kvrelay.errors import StartupError
+from kvrelay.models.registry import read_model_info
+from kvrelay.options import BY_DEVICE, GPU_PAGE_SIZE, ClusterOptions, DecodeOptions, EngineOptions
+from kvrelay.protocol.messages import Role
+from kvrelay.weights.hub import fetch_model
+from kvrelay_cli.launcher.gpu_assignment import visible_gpus
+from kvrelay_cli.launcher.memory_check import plan_memory
+
+logger = logging.getLogger(__name__)
+
+
+def prepare_model(
+    model: str, max_model_len: int | None, *, with_weights: bool
+) -> tuple[str, ModelInfo]:
+    """The config comes first, so that an unsupported model costs no download of weights."""
+    folder = fetch_model(model, with_weights=False)
+    logger.info("reading the config")
+    config = read_model_info(folder)
+    if (length := max_model_len or config.context_length) > config.context_length:
+        raise StartupError(
+            f"--max-model-len {length} is more than the model's {config.context_length} positions"
+        )
+    if with_weights:
+        folder = fetch_model(model, with_weights=True)
+    return str(folder), replace(config, context_length=length)
+
+
+def prepare_draft(
+    options: DecodeOptions, target: ModelInfo, *, with_weights: bool
+) -> DraftSpec | None:
+    if options.speculative_tokens and not options.speculative:
+        raise StartupError("--speculative-tokens needs --speculative")
+    if not options.speculative or options.speculative == "ngram":
+        return None
+    try:
+        folder, config = prepare_model(options.speculative, None, with_weights=with_weights)
+    except StartupError as error:
+        raise StartupError(f"--speculative takes ngram or a model: {error}") from error
+    length = min(config.context_length, target.context_length)
+    return DraftSpec(folder, replace(config, context_length=length, image_token=None))
+
+
+def has_chat_template(folder: Path) -> bool:
+    """Looks wherever transformers does, without the seconds that it takes to load."""
+    if any(folder.glob("chat_template.j*")):
+        return True
+    config = folder / "tokenizer_config.json"
+    return config.exists() and bool(read_json(config).get("chat_template"))
+
+
+def describe_worker(
+    role: Role, model: str, max_model_len: int | None, engine: EngineOptions, decode: DecodeOptions
+) -> WorkerSpec:
+    """Reads the configs, and downloads no weights."""
+    folder, config = prepare_model(model, max_model_len, with_weights=False)
+    if engine.page_size == BY_DEVICE:
+        page_size = GPU_PAGE_SIZE if visible_gpus(engine) else EngineOptions().page_size
+        engine = replace(engine, page_size=page_size)
+    draft = prepare_draft(decode, config, with_weights=False)
+    return WorkerSpec(
+        role=role, folder=folder, model=config, options=engine, decode=decode, draft=draft
+    )
+
+
+def prepare_worker(
+    role: Role,
+    model: str,
+    max_model_len: int | None,
+    engine: EngineOptions,
+    decode: DecodeOptions,
+    workers: int = 1,
+    cluster: ClusterOptions | None = None,
+) -> WorkerSpec:
+    """Downloads the weights if the workers on this host fit. The caller says where they run.
+
+    The workers are those of `cluster`, or without one, `workers` of this role.
+    """
+    spec = describe_worker(role, model, max_model_len, engine, decode)
+    prefill = workers if role == "prefill" else 0
+    cluster = cluster or ClusterOptions(prefill=prefill, decode=workers - prefill)
+    plan_memory(replace(spec, cluster=cluster))
+    if engine.load_format == "dummy":
+        return spec
+    draft = prepare_draft(decode, spec.model, with_weights=True)
+    return replace(spec, folder=str(fetch_model(model, with_weights=True)), draft=draft)

@@ -1,0 +1,1 @@
+"""From logits to tokens: penalties, processors, grammar masks, the draw, and logprobs."""

@@ -1,1 +1,0 @@
-"""The HTTP interface: OpenAI's routes and shapes, and a few of our own."""

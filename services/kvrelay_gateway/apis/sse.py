@@ -1,0 +1,74 @@
+"""Writes the streams' events once a turn of the event loop.
+
+A step gives each of hundreds of streams a token. Waking a task for each would cost as much as the
+write itself, and aiohttp writes only from a task. So events go to the transports from here. Those
+of one stream share a write, which is how a gateway that has fallen behind catches up.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+from aiohttp import HttpVersion11, hdrs, web
+
+from kvrelay_gateway.apis.base import sse_event
+from kvrelay_gateway.errors import ApiError
+
+EVENT_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # or nginx would hold tokens back
+}
+
+
+class SseWriter:
+    def __init__(self) -> None:
+        self._unsent: list[tuple[asyncio.Transport, bool, list[bytes]]] = []
+
+    def writer(self, request: web.Request, response: web.StreamResponse) -> Callable[[bytes], None]:
+        """`response` must be prepared, and be written to by other means only after a `flush`."""
+        transport, unsent = request.transport, self._unsent
+        if transport is None:
+            raise ConnectionResetError
+        is_chunked = hdrs.TRANSFER_ENCODING in response.headers  # not in nginx's HTTP/1.0
+        pieces: list[bytes] = []
+        stream = transport, is_chunked, pieces
+
+        def write(data: bytes) -> None:
+            if not pieces:
+                if not unsent:
+                    asyncio.get_running_loop().call_soon(self.flush)
+                unsent.append(stream)
+            pieces.append(data)
+
+        return write
+
+    def flush(self) -> None:
+        """It never waits: what a slow client has not read stays in its transport."""
+        for transport, is_chunked, pieces in self._unsent:
+            data = b"".join(pieces)
+            pieces.clear()
+            if data and not transport.is_closing():  # an empty chunk would end the response
+                transport.write(b"%x\r\n%b\r\n" % (len(data), data) if is_chunked else data)
+        self._unsent.clear()
+
+
+SSE_WRITER = web.AppKey("sse_writer", SseWriter)
+
+
+@asynccontextmanager
+async def event_stream(
+    request: web.Request, id: str, describe: Callable[[ApiError], object] = ApiError.body
+) -> AsyncIterator[web.StreamResponse]:
+    """An ApiError in the block becomes the stream's last event."""
+    response = web.StreamResponse(headers=EVENT_STREAM_HEADERS | {"X-Request-Id": id})
+    if request.version < HttpVersion11:  # only closing can end it, whatever the client asked for
+        response.force_close()
+    with suppress(ConnectionError):  # the client has left, as the block below will find too
+        await response.prepare(request)
+    with suppress(ConnectionError):
+        try:
+            yield response
+        except ApiError as error:
+            await response.write(sse_event(describe(error)))
+        await response.write_eof(b"data: [DONE]\n\n")

@@ -1,0 +1,51 @@
+"""`/tokenize` and `/detokenize`, as vLLM has them. Both run on any thread."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from kvrelay_gateway.apis.base import Json
+from kvrelay_gateway.apis.body import parse_body, pick
+from kvrelay_gateway.errors import bad_field
+from kvrelay_gateway.input.images.reader import place_pictures
+from kvrelay_gateway.input.messages import Conversation, Messages, ToolChoice, Tools, images_in
+from kvrelay_gateway.input.processor import InputProcessor
+from kvrelay_gateway.input.prompts import check_token_ids
+
+
+class TokenizeBody(Struct, kw_only=True):
+    model: str | None = None
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    messages: Messages | None = None
+    tools: Tools = []
+    tool_choice: ToolChoice = "auto"
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+
+class DetokenizeBody(Struct, kw_only=True):
+    model: str | None = None
+    tokens: list[int]
+
+
+def tokenize(inputs: InputProcessor, raw: bytes) -> Json:
+    body = parse_body(raw, TokenizeBody, lambda body: images_in(body.messages))
+    inputs.check_model(body.model)
+    if (body.prompt is None) == (body.messages is None):
+        raise bad_field("prompt", "give either prompt or messages")
+    if body.prompt is None:
+        tokens = inputs.prompts.render(pick(Conversation, body))
+        if pictures := inputs.images.read("messages", images_in(body.messages)):
+            tokens, _ = place_pictures("messages", tokens, inputs.config.image_token, pictures)
+    else:
+        tokens = inputs.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": inputs.config.context_length}
+
+
+def detokenize(inputs: InputProcessor, raw: bytes) -> Json:
+    body = parse_body(raw, DetokenizeBody)
+    inputs.check_model(body.model)
+    check_token_ids("tokens", body.tokens, inputs.config.vocab_size)
+    return {"prompt": inputs.tokenizer.decode(body.tokens)}

@@ -1,0 +1,66 @@
+"""Tokens to text, a piece at a time. Streamed and whole replies both come through here."""
+
+import codecs
+from collections.abc import Sequence
+
+from kvrelay_gateway.formats.vocabulary import Vocabulary
+
+
+class Detokenizer:
+    def __init__(self, vocabulary: Vocabulary, *, starts_text: bool, skip_special: bool) -> None:
+        self.num_chars = 0
+        self._vocabulary = vocabulary
+        self._starts_text = starts_text
+        self._skipped = vocabulary.special - vocabulary.markers if skip_special else frozenset()
+        self._partial = b""  # of a character
+
+    def push(self, token: int) -> str:
+        """Returns the characters that this token completes."""
+        if token in self._skipped:
+            return ""
+        data = self._partial + self._vocabulary.bytes_of(token, self._starts_text)
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._partial, self._starts_text = data[used:], False
+        self.num_chars += len(text)
+        return text
+
+    def flush(self) -> str:
+        partial, self._partial = self._partial, b""
+        return partial.decode(errors="replace")
+
+
+class StopStrings:
+    """Passes text on, except for an end that may yet turn out to begin a stop string."""
+
+    def __init__(self, stops: Sequence[str], *, keep_stop: bool) -> None:
+        self.is_stopped = False
+        self._stops = stops
+        self._keep_stop = keep_stop
+        self._held = ""
+
+    def push(self, text: str, *, may_stop: bool = True) -> str:
+        if not self._stops:
+            return text
+        text = self._held + text
+        found = [(at, len(stop)) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if found and may_stop:
+            at, length = min(found)
+            self.is_stopped, self._held = True, ""
+            return text[: at + length if self._keep_stop else at]
+        safe = min(start_of_partial(text, stop) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def start_of_partial(text: str, stop: str) -> int:
+    """Returns where the longest end of `text` begins that is a proper prefix of `stop`."""
+    at = max(0, len(text) - len(stop) + 1)
+    while (at := text.find(stop[0], at)) >= 0:
+        if stop.startswith(text[at:]):
+            return at
+        at += 1
+    return len(text)

@@ -1,0 +1,198 @@
+"""Prompts as clients give them (text, token ids or messages), as checked token ids."""
+
+from array import array
+from collections.abc import Collection, Hashable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, cycle, islice
+from typing import Any
+
+import numpy as np
+
+from kvrelay.config.model import ModelInfo
+from kvrelay.kvcache.hashing import Tokens, common_length
+from kvrelay.protocol.images import Images
+from kvrelay_gateway import limits
+from kvrelay_gateway.errors import bad_field
+from kvrelay_gateway.formats.conversation import ChatFormat
+from kvrelay_gateway.formats.tokenizer import IMAGE_MARK, ModelTokenizer
+from kvrelay_gateway.input.images.reader import ImageReader, place_pictures
+from kvrelay_gateway.input.messages import ChatMessage, ContentPart, Conversation, images_in
+from kvrelay_gateway.input.request import Request
+from kvrelay_gateway.input.tools import past_call, shown_tools
+
+TOO_LONG = "context_length_exceeded"
+MIXED = "mixes token ids with whole prompts"
+
+
+@dataclass
+class Prompt:
+    tokens: list[int]
+    packed: Tokens  # the same again, since checking them makes this anyway
+    images: Images = ()
+    echo: str | None = None  # the text to send back before the reply
+    score_from: int | None = None  # the first position to report with its logprob
+
+
+def split_prompts(given: str | list[Any]) -> list[str | list[int]]:
+    """A list that starts with a token id is taken for one prompt, and later checked as one."""
+    if isinstance(given, str) or not given or isinstance(given[0], int):
+        return [given]
+    if int in map(type, given):
+        raise bad_field("prompt", MIXED)
+    return given
+
+
+def check_token_ids(field: str, tokens: Collection[int], vocab_size: int) -> None:
+    if tokens:
+        _pack_checked(field, tokens, vocab_size)
+
+
+def _pack_checked(field: str, tokens: Collection[int], vocab_size: int) -> Tokens:
+    with suppress(OverflowError):  # from an id that is negative, or huge
+        if np.asarray(unsigned := array("I", tokens)).max() < vocab_size:
+            return array("i", unsigned.tobytes())
+    token = min(tokens) if min(tokens) < 0 else max(tokens)
+    raise bad_field(field, f"token id {token} is not in 0 to {vocab_size - 1}")
+
+
+class PromptReader:
+    def __init__(self, config: ModelInfo, tokenizer: ModelTokenizer, images: ImageReader) -> None:
+        self._config, self._tokenizer, self._images = config, tokenizer, images
+        self.chat_format = ChatFormat(tokenizer)
+
+    def read(self, request: Request, tenant: Hashable) -> list[Prompt]:
+        """`tenant` is equal for requests that may share decoded images."""
+        given: Iterable[str | list[int]] = request.prompts
+        stem = None
+        if (
+            len(request.continuations or request.prompts) * request.sampling.n
+            > limits.MAX_SEQUENCES
+        ):
+            raise bad_field("prompt", f"prompts times n may be at most {limits.MAX_SEQUENCES}")
+        if request.continuations:
+            (text,) = request.prompts
+            assert isinstance(text, str)
+            stem = self._tokenize(text, request)
+            given = (text + each for each in request.continuations)
+
+        bare, total = [], 0
+        for each in given:
+            tokens = self._tokenize(each, request) if isinstance(each, str) else each
+            bare.append(prompt := self._checked("prompt", tokens))
+            if request.echo:
+                prompt.echo = each if isinstance(each, str) else self._tokenizer.decode(each)
+            # It is checked as it grows, since each may repeat a long text that the body holds once.
+            total += len(tokens)
+            _check_total(total, request)
+        prompts = self._with_images(bare, request, tenant)
+        _check_total(sum(len(each.tokens) for each in prompts), request)
+
+        for prompt, without_images in zip(prompts, bare, strict=True):
+            if stem is not None:  # counted from the end, since images lengthen what comes before
+                length = len(without_images.tokens)
+                added = max(1, length - common_length(stem, without_images.tokens))
+                prompt.score_from = len(prompt.tokens) - added
+            elif request.score_from is not None and request.score_from < len(prompt.tokens):
+                prompt.score_from = request.score_from
+        return prompts
+
+    def render(self, conversation: Conversation, reply_start: str = "") -> list[int]:
+        """Puts the messages through the model's template, whether or not they fit the context."""
+        variables = conversation.chat_template_kwargs
+        limits.check_depth("chat_template_kwargs", variables, limits.MAX_TEMPLATE_KWARGS_DEPTH)
+        messages = [_for_template(message) for message in conversation.messages]
+        messages, tools = self.chat_format.adapt(messages, shown_tools(conversation))
+        opens_reply = conversation.add_generation_prompt
+        if opens_reply is None:
+            opens_reply = not conversation.continue_final_message
+        return self._tokenizer.encode_chat(
+            messages,
+            variables,
+            tools=tools,
+            reply_start=reply_start,
+            add_generation_prompt=opens_reply,
+            continue_final_message=conversation.continue_final_message,
+        )
+
+    def _tokenize(self, text: str, request: Request) -> list[int]:
+        messages = request.conversation.messages if request.conversation else []
+        self._check_chars("prompt", len(text) + sum(len(_text_of(each)) for each in messages))
+        if request.conversation:
+            return self.render(request.conversation, text)
+        return self._tokenizer.encode(text, add_special_tokens=request.add_special_tokens)
+
+    def _with_images(
+        self, prompts: list[Prompt], request: Request, tenant: Hashable
+    ) -> list[Prompt]:
+        """Without any images, image tokens are tokens like all others."""
+        field, groups = "images", request.images
+        if request.conversation:
+            field, groups = "messages", [images_in(request.conversation.messages)]
+        if not any(groups):
+            return prompts
+        pictures = iter(self._images.read(field, [*chain.from_iterable(groups)], tenant))
+        shares = [[*islice(pictures, len(group))] for group in groups]
+        placed = []
+        for prompt, share in zip(prompts, cycle(shares)):
+            if share:
+                tokens, images = place_pictures(
+                    field, prompt.tokens, self._config.image_token, share
+                )
+                prompt = replace(self._checked(field, tokens), images=images, echo=prompt.echo)
+            placed.append(prompt)
+        return placed
+
+    def _check_chars(self, field: str, count: int) -> None:
+        """Refuses, without tokenizing it, text that no tokenization could fit."""
+        if count > (context := self._config.context_length) * self._tokenizer.max_token_chars:
+            problem = f"{count} characters cannot fit the context of {context} tokens"
+            raise bad_field(field, problem, TOO_LONG)
+
+    def _checked(self, field: str, tokens: list[int]) -> Prompt:
+        if not tokens:
+            raise bad_field(field, "must hold at least one token")
+        if len(tokens) > (context := self._config.context_length):
+            problem = f"{len(tokens)} tokens do not fit the context of {context} tokens"
+            raise bad_field(field, problem, TOO_LONG)
+        try:
+            return Prompt(tokens, _pack_checked(field, tokens, self._config.vocab_size))
+        except TypeError as error:
+            raise bad_field(field, MIXED) from error
+
+
+def _check_total(prompt_tokens: int, request: Request) -> None:
+    if prompt_tokens * request.sampling.n > (limit := limits.MAX_TOTAL_PROMPT_TOKENS):
+        raise bad_field("prompt", f"prompt tokens times n may be at most {limit}")
+
+
+def _for_template(message: ChatMessage) -> dict[str, Any]:
+    role = "system" if message.role == "developer" else message.role
+    optional = {
+        "name": message.name,
+        "tool_calls": [past_call(call) for call in message.tool_calls or ()],
+        "tool_call_id": message.tool_call_id,
+        "reasoning_content": message.reasoning_content,
+    }
+    given = {key: value for key, value in optional.items() if value}
+    return {"role": role, "content": _text_of(message), **given}
+
+
+def _text_of(message: ChatMessage) -> str:
+    if message.content is None and message.role != "assistant":
+        raise bad_field("messages", f"a {message.role} message needs content")
+    if not isinstance(message.content, list):
+        return message.content or ""
+    return "".join(map(_text_of_part, message.content))
+
+
+def _text_of_part(part: ContentPart) -> str:
+    if part.type == "text" and part.text is not None:
+        return part.text
+    if part.type == "image_url" and part.image_url is not None:
+        return IMAGE_MARK
+    if part.type in ("text", "image_url"):
+        raise bad_field("messages", f"a part of type {part.type} needs the field {part.type}")
+    raise bad_field(
+        "messages", f"only text and image_url parts are read, and not {part.type!r:.50}"
+    )

@@ -1,0 +1,1 @@
+"""From the workers' tokens to a reply's events."""

@@ -1,1 +1,0 @@
-"""SGLang's native routes, as an adapter over the request path of OpenAI's."""

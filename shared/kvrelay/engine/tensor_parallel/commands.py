@@ -1,0 +1,40 @@
+"""What rank 0 tells the others, a line of JSON at a time. Tensors go by torch.distributed."""
+
+from msgspec import Struct
+
+from kvrelay.config.worker import WorkerSpec
+from kvrelay.protocol.messages import Capacity, Fingerprint
+
+
+class Join(Struct, tag=True):
+    spec: WorkerSpec
+    rank: int
+    rendezvous: str
+    leader_pid: int
+
+
+class MakePool(Struct, tag=True):
+    fingerprint: Fingerprint
+    capacity: Capacity
+
+
+class Run(Struct, tag=True):
+    """Only rank 0 embeds tokens, so the others need just each span's length, start and pages."""
+
+    spans: list[tuple[int, int, list[int]]]
+    is_eager: bool
+
+
+class CaptureGraphs(Struct, tag=True):
+    pass
+
+
+class ReadPages(Struct, tag=True):
+    pages: list[int]
+
+
+class WritePages(Struct, tag=True):
+    pages: list[int]
+
+
+Command = Join | MakePool | Run | CaptureGraphs | ReadPages | WritePages

@@ -1,0 +1,45 @@
+"""The token embedding and the output head. Rank 0 alone has them, since it alone samples."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from kvrelay.weights.shard import Projection
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from kvrelay.weights.loader import Loader
+
+
+HEAD = "lm_head.weight"
+
+
+class Embedding:
+    def __init__(self, loader: Loader, prefix: str) -> None:
+        config, shard = loader.config, loader.shard
+        shape = config.vocab_size, config.hidden_size
+        part = slice(0, 0 if shard.rank else config.vocab_size), slice(0, config.hidden_size)
+        table, self.dtype = loader.narrow(Projection(f"{prefix}.weight", shape, *part))
+        self.device = table.device
+        self.table = self.head = loader.keep_plain(table, self.dtype)
+        del table  # it may have been swapped for a shared copy
+        if loader.has(HEAD) or not config.tied_embeddings:
+            head = loader.plain(Projection(HEAD, shape, *part))
+            # A tied checkpoint may store both.
+            if not (config.tied_embeddings and head.equal(self.table.weights()[0].to(self.dtype))):
+                self.head = loader.keep_plain(head)
+        self._kernels, self._shard, self._hidden_size = loader.kernels, shard, config.hidden_size
+
+    def __call__(self, tokens: Tensor, input_embeds: tuple[Tensor, Tensor] | None) -> Tensor:
+        """Returns `[tokens, hidden]`, on every rank."""
+        if self._shard.rank:
+            x = tokens.new_zeros(len(tokens), self._hidden_size, dtype=self.dtype)
+        else:
+            x = self._kernels.embed(tokens, self.table, self.dtype)
+            x = x.index_copy_(0, *input_embeds) if input_embeds else x
+        return self._shard.all_reduce(x)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Takes `[rows, hidden]` to float32 `[rows, vocabulary]`."""
+        return self._kernels.linear(hidden, self.head).float()

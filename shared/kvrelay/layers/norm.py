@@ -1,0 +1,20 @@
+"""RMSNorm, fused with the addition to the residual stream that comes before it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from kvrelay.weights.loader import Loader
+
+
+class RmsNorm:
+    def __init__(self, loader: Loader, prefix: str) -> None:
+        self.weight = loader.vector(f"{prefix}.weight", loader.config.hidden_size)
+        self._kernels, self._eps = loader.kernels, loader.config.norm_eps
+
+    def __call__(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Returns the norm of `x + residual`, and that sum. All are `[tokens, hidden]`."""
+        return self._kernels.add_rms_norm(x, residual, self.weight, self._eps)

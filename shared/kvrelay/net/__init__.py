@@ -1,0 +1,1 @@
+"""Addresses, authentication and ZeroMQ sockets."""

@@ -1,1 +1,0 @@
-"""Content-named pages of KV, and the tree that indexes them. No I/O and no torch."""

@@ -1,0 +1,97 @@
+"""A choice's events, and how a stream carries them."""
+
+import asyncio
+import json
+from itertools import groupby, pairwise
+
+import aiohttp
+from aiohttp import web
+from aiohttp.test_utils import TestServer as LocalServer
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvrelay.protocol.messages import PromptReport, Update
+from kvrelay_gateway.apis.base import sse_event
+from kvrelay_gateway.apis.responses import send_stream
+from kvrelay_gateway.apis.sglang.generate import Generate
+from kvrelay_gateway.apis.sse import SSE_WRITER, SseWriter
+from kvrelay_gateway.formats.reasoning import Thinking
+from kvrelay_gateway.formats.tool_calls import CallRules
+from kvrelay_gateway.formats.vocabulary import Vocabulary
+from kvrelay_gateway.input.processor import TextRules
+from kvrelay_gateway.output.events import (
+    CallArguments,
+    CallStart,
+    Finish,
+    Reasoning,
+    Start,
+    Text,
+    Token,
+    joined,
+)
+from kvrelay_gateway.output.processor import OutputProcessor
+from tests.support.jobs import make_job
+from tests.support.models import byte_level_tokenizer
+
+TOKENIZER = byte_level_tokenizer().backend_tokenizer
+CALL = '<tool_call>\n{"name": "f", "arguments": {"x": %d}}\n</tool_call>'
+TOKENS = TOKENIZER.encode(f"<think>Hm.</think>First.{CALL % 1}Then.{CALL % 2}").ids
+
+
+@given(cuts=st.sets(st.integers(1, len(TOKENS) - 1)))
+def test_events_keep_the_order_of_thoughts_text_and_calls_however_tokens_are_batched(cuts):
+    rules = TextRules(thinking=Thinking.MAY, calls=CallRules(names=frozenset("f")))
+    output = OutputProcessor(make_job([]), Vocabulary(TOKENIZER), rules)
+    edges = [0, *sorted(cuts), len(TOKENS)]
+    updates = [Update(0, TOKENS[start:end]) for start, end in pairwise(edges)]
+    updates[0].prompt, updates[-1].finish_reason = PromptReport(0, 0, None), "stop"
+    events = [event for update in updates for event in output.process(update)]
+
+    assert [each.id for each in events if isinstance(each, Token)] == TOKENS
+    runs = groupby((each for each in events if not isinstance(each, Token)), key=type)
+    assert [(kind, "".join(getattr(each, "text", "") for each in run)) for kind, run in runs] == [
+        (Start, ""),
+        (Reasoning, "Hm."),
+        (Text, "First."),
+        (CallStart, ""),
+        (CallArguments, '{"x": 1}'),
+        (Text, "Then."),
+        (CallStart, ""),
+        (CallArguments, '{"x": 2}'),
+        (Finish, ""),
+    ]
+    assert events[-1].reason == "tool_calls"
+
+
+async def test_a_client_that_does_not_read_gets_its_events_in_fewer_chunks():
+    steps, has_ended = 400, asyncio.Event()
+
+    class LongReply:
+        id = "id"
+
+        async def consume(self, send):
+            for step in range(steps):
+                send(0, [Text(f"{step} ")] + [Finish("stop")] * (step == steps - 1))
+                await asyncio.sleep(0)
+            has_ended.set()
+
+    class BulkyEncoder:
+        def chunk(self, reply, index, events):
+            return sse_event([joined(events), "x" * 2**17])
+
+        def closing_chunk(self, reply):
+            return b""
+
+    async def handle(request):
+        return await send_stream(request, LongReply(), Generate(), BulkyEncoder())
+
+    app = web.Application()
+    app[SSE_WRITER] = SseWriter()
+    app.router.add_get("/", handle)
+    async with LocalServer(app) as server, aiohttp.ClientSession() as session:
+        response = await session.get(server.make_url("/"))
+        await has_ended.wait()
+        *chunks, _, _ = (await response.read()).split(b"\n\n")
+    texts = [json.loads(chunk.removeprefix(b"data: "))[0] for chunk in chunks]
+    assert "".join(texts).split() == [*map(str, range(steps))]
+    assert len(chunks) < steps / 2
