@@ -14,7 +14,7 @@ COPY pyproject.toml README.md LICENSE /src/
 COPY kernels /src/kernels
 COPY shared /src/shared
 COPY services /src/services
-RUN pip install --no-cache-dir /src
+RUN pip install --no-cache-dir "/src[otel]"
 
 # A new named volume takes the owner of the folder that it is mounted on.
 RUN useradd --create-home --uid 10001 kvrelay \

@@ -8,6 +8,7 @@ services:
     environment:
       KVRELAY_DEVICE: cuda
       KVRELAY_GPU_MEMORY_FRACTION: ${PREFILL_GPU_FRACTION:-0.35}
+    shm_size: 2gb # for NCCL
     deploy:
       resources:
         reservations:
@@ -21,6 +22,7 @@ services:
       KVRELAY_DEVICE: cuda
       KVRELAY_GPU_MEMORY_FRACTION: ${DECODE_GPU_FRACTION:-0.55}
       KVRELAY_TOKEN_GAP_MS: ${KVRELAY_TOKEN_GAP_MS:-44}
+    shm_size: 2gb # for NCCL
     deploy:
       resources:
         reservations:

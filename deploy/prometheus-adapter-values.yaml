@@ -1,4 +1,4 @@
-# Helm values for prometheus-adapter, which hands the two scaling signals to the autoscalers.
+# Helm values for prometheus-adapter, which hands the scaling signals to the autoscalers.
 # Prometheus must label each series with its `namespace` and `pod`.
 rules:
   custom:
@@ -10,6 +10,11 @@ rules:
       metricsQuery: max by (<<.GroupBy>>) (avg_over_time(<<.Series>>{<<.LabelMatchers>>}[1m]))
   external:
     - seriesQuery: kvrelay_queued_prompt_tokens{namespace!=""}
+      resources:
+        overrides:
+          namespace: {resource: namespace}
+      metricsQuery: sum(avg_over_time(<<.Series>>{<<.LabelMatchers>>}[1m]))
+    - seriesQuery: kvrelay_decode_queued_prompt_tokens{namespace!=""}
       resources:
         overrides:
           namespace: {resource: namespace}

@@ -4,6 +4,7 @@ kind: Deployment
 metadata:
   name: any
 spec:
+  progressDeadlineSeconds: 3600 # longer than an old pod's drain and a new one's start together
   template:
     metadata:
       annotations:
@@ -13,7 +14,7 @@ spec:
       # Or a Service named kvrelay would inject KVRELAY_PORT=tcp://...
       enableServiceLinks: false
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 60 # longer than --drain-timeout-seconds and preStop together
+      terminationGracePeriodSeconds: 630 # longer than --drain-timeout-seconds and preStop together
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001

@@ -14,12 +14,6 @@ spec:
       containers:
         - name: kvrelay
           command: [kvrelay, decode, $(MODEL)]
-          ports:
-            - name: peer
-              containerPort: 5555
-          resources:
-            requests: {cpu: "2", memory: 8Gi}
-            limits: {nvidia.com/gpu: 1}
 ---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
@@ -39,3 +33,7 @@ spec:
       pods:
         metric: {name: kvrelay_pool_use_ratio}
         target: {type: AverageValue, averageValue: 700m}
+    - type: External
+      external:
+        metric: {name: kvrelay_decode_queued_prompt_tokens}
+        target: {type: AverageValue, averageValue: "4000"}

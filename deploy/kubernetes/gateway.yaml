@@ -4,6 +4,8 @@ metadata:
   name: kvrelay-gateway
 spec:
   replicas: 2
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
     matchLabels:
       app.kubernetes.io/component: gateway
@@ -16,7 +18,7 @@ spec:
         - name: kvrelay
           command: [kvrelay, gateway, $(MODEL)]
           resources:
-            requests: {cpu: "1", memory: 2Gi}
+            requests: {cpu: "1", memory: 4Gi}
           lifecycle:
             preStop: # lets the Service stop sending requests before the drain refuses them
               exec:

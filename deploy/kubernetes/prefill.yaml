@@ -14,12 +14,6 @@ spec:
       containers:
         - name: kvrelay
           command: [kvrelay, prefill, $(MODEL)]
-          ports:
-            - name: peer
-              containerPort: 5555
-          resources:
-            requests: {cpu: "2", memory: 8Gi}
-            limits: {nvidia.com/gpu: 1}
 ---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler

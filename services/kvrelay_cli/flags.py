@@ -1,6 +1,7 @@
 """Command-line flags and `KVRELAY_*` variables, generated from the structs of `kvrelay.options`."""
 
 import argparse
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
@@ -16,6 +17,17 @@ _SWITCH_WORDS = {
     **dict.fromkeys(("1", "true", "yes", "on"), True),
     **dict.fromkeys(("0", "false", "no", "off"), False),
 }
+# These are other spellings of a flag's choices, which vLLM and SGLang take.
+_SYNONYMS = {
+    "dtype": {"half": "float16", "fp16": "float16", "bf16": "bfloat16"}
+    | {"float": "float32", "fp32": "float32"},
+    "kv_cache_dtype": {"fp8_e4m3": "fp8"},
+    "load_format": {"safetensors": "auto"},
+    "log_level": {"warn": "warning"},
+}
+# As in vLLM, 8k is 8,000 and 8K is 8,192.
+_MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+_WITH_MULTIPLE = re.compile(r"(\d{1,12}(?:\.\d{1,9})?)([kmgKMG])")
 
 
 @dataclass(frozen=True)
@@ -85,6 +97,12 @@ def read_options(
     return options(**values)
 
 
+def switch_names(options: type[Struct]) -> list[str]:
+    """Lists the flags that take no value."""
+    switches = (each for each in _flags(options, None) if each.is_switch)
+    return [f"--{name}" for each in switches for name in (*each.names, *each.negations)]
+
+
 def is_given(
     options: type[Struct], name: str, args: argparse.Namespace, environ: Mapping[str, str]
 ) -> bool:
@@ -132,11 +150,21 @@ def _uses_in_environment(flag: _Flag, environ: Mapping[str, str]) -> list[tuple[
     return uses
 
 
+def _respell(flag: _Flag, value: object) -> object:
+    parts = _parts(flag.field.type)
+    if not isinstance(value, str):
+        return value
+    if float in parts:
+        return float(value)  # msgspec reads numbers as JSON does, and would refuse ".5"
+    if int in parts and (match := _WITH_MULTIPLE.fullmatch(value)):
+        return round(float(match[1]) * _MULTIPLES[match[2]])
+    choice = _SYNONYMS.get(flag.field.name, {}).get(value.lower(), value.lower())
+    return choice if choice in parts else value
+
+
 def _convert(flag: _Flag, source: str, value: object) -> object:
     try:
-        if float in _parts(flag.field.type):
-            value = float(str(value))  # msgspec reads numbers as JSON does, and would refuse ".5"
-        return msgspec.convert(value, flag.field.type, strict=False)
+        return msgspec.convert(_respell(flag, value), flag.field.type, strict=False)
     except (ValueError, msgspec.ValidationError) as error:
         shown = "" if flag.is_repeatable else f" {value!r}"  # keys stay out of logs
         hint = f"; choose from {_metavar(flag)}" if "|" in _metavar(flag) else ""

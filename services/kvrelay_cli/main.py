@@ -8,12 +8,14 @@ import signal
 import sys
 from pathlib import Path
 
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from msgspec import Struct
 from msgspec.structs import replace
 
 from kvrelay import __version__
-from kvrelay.errors import StartupError
+from kvrelay.errors import STARTUP_FAILED, StartupError
 from kvrelay.heap import begin_loading
+from kvrelay.logs import start_logging
 from kvrelay.options import (
     BY_DEVICE,
     ClusterOptions,
@@ -23,6 +25,7 @@ from kvrelay.options import (
     JoinOptions,
     ListenOptions,
 )
+from kvrelay_cli.command_line import parse_service
 from kvrelay_cli.commands.bench import kernels
 from kvrelay_cli.commands.bench.command import bench
 from kvrelay_cli.commands.bench.options import (
@@ -39,21 +42,23 @@ from kvrelay_cli.commands.check.command import CheckOptions, check
 from kvrelay_cli.commands.roles import run_gateway_role, run_worker_role
 from kvrelay_cli.commands.secret import write_secret
 from kvrelay_cli.commands.serve import serve
-from kvrelay_cli.flags import O, add_flags, is_given, read_options
-from kvrelay_cli.logs import STARTUP_FAILED, start_logging
+from kvrelay_cli.flags import O, add_flags, is_given, read_options, switch_names
 from kvrelay_cli.remote import RemoteOptions
 
 logger = logging.getLogger(__name__)
 
 # Each command's options, and which of their fields if it does not take them all.
 Flags = dict[type[Struct], tuple[str, ...] | None]
-_TIMEOUTS = "drain_timeout_seconds", "heartbeat_timeout_seconds"
+_OF_EVERY_ROLE = (
+    *("drain_timeout_seconds", "heartbeat_timeout_seconds", "revision"),
+    *("log_level", "log_format", "otlp_traces_endpoint"),
+)
 _WORKER: Flags = {
     JoinOptions: None,
     ListenOptions: None,
     EngineOptions: None,
     GatewayOptions: ("max_model_len",),
-    ClusterOptions: (*_TIMEOUTS, "hang_timeout_seconds"),
+    ClusterOptions: (*_OF_EVERY_ROLE, "hang_timeout_seconds"),
 }
 SERVICES: dict[str, tuple[str, Flags]] = {
     "serve": (
@@ -62,7 +67,7 @@ SERVICES: dict[str, tuple[str, Flags]] = {
     ),
     "gateway": (
         "run one gateway of a cluster",
-        {JoinOptions: None, GatewayOptions: None, ClusterOptions: _TIMEOUTS},
+        {JoinOptions: None, GatewayOptions: None, ClusterOptions: _OF_EVERY_ROLE},
     ),
     "prefill": ("run one prefill worker of a cluster", _WORKER),
     "decode": ("run one decode worker of a cluster", _WORKER | {DecodeOptions: None}),
@@ -108,6 +113,11 @@ def make_parser() -> argparse.ArgumentParser:
         required = " --redis-url URL" if JoinOptions in flags else ""
         command = add(name, purpose, f"MODEL{required} [options]")
         command.add_argument("model", metavar="MODEL", help="a Hugging Face name, or a folder")
+        # `parse_service` takes these out, so they are here only for the help.
+        command.add_argument(
+            "--model", "--model-path", dest="named", metavar="MODEL", help="MODEL, as a flag"
+        )
+        command.add_argument("--config", metavar="FILE", help="a YAML file of `flag: value`")
     command = add("secret", "write a random cluster secret to FILE, unless it exists", "FILE")
     command.add_argument("file", metavar="FILE")
     add("check", TOOLS["check"][0], "[options]")
@@ -127,12 +137,10 @@ def main() -> None:
     words = sys.argv[1:]
     if words[:2] in (["bench", "plot"], ["bench", "kernels"]):  # commands, and not workloads
         words[:2] = [" ".join(words[:2])]
-    args = make_parser().parse_args(words)
-    if args.command in SERVICES:
-        begin_loading()
-    start_logging(args.command if args.command in ("gateway", "prefill", "decode") else "kvrelay")
+    start_logging("kvrelay")
     try:
-        _run_command(args)
+        is_service = bool(words) and words[0] in SERVICES
+        _run_command(_start_service(words) if is_service else make_parser().parse_args(words))
     except StartupError as error:
         logger.error("error: %s", error)
         sys.exit(STARTUP_FAILED)
@@ -140,6 +148,25 @@ def main() -> None:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:  # as after `| head`; an ordinary exit would flush, and fail again
         os._exit(128 + signal.SIGPIPE)
+
+
+def parse_service_line(words: list[str]) -> argparse.Namespace:
+    switches = [name for kind in SERVICES[words[0]][1] for name in switch_names(kind)]
+    return parse_service(make_parser(), words, switches, os.environ)
+
+
+def _start_service(words: list[str]) -> argparse.Namespace:
+    args = parse_service_line(words)
+    logs = read_options(ClusterOptions, args, os.environ, ["log_level", "log_format"])
+    start_logging(
+        "kvrelay" if args.command == "serve" else args.command, logs.log_level, logs.log_format
+    )
+    if logs.log_format == "json":
+        disable_progress_bars()
+    for note in args.notes:
+        logger.warning("%s", note)
+    begin_loading()
+    return args
 
 
 def _run_command(args: argparse.Namespace) -> None:

@@ -49,10 +49,11 @@ from kvrelay_decode.generation import Generation
 from kvrelay_decode.grammar import Constraint
 from kvrelay_decode.pacing import Pacer, make_pacer
 from kvrelay_decode.processors import make_processor
+from kvrelay_decode.sampling.penalties import TokenCounts
 from kvrelay_decode.sampling.sampler import PendingSamples
 from kvrelay_decode.step import Step, plan_step
 
-COMPILE_THREADS = 2  # so that one slow grammar holds up no other
+COMPILE_THREADS = 2  # for each tenant, so that one slow grammar holds up no other
 
 
 class DecodeEngine(Engine[Generation]):
@@ -69,7 +70,10 @@ class DecodeEngine(Engine[Generation]):
         self.pacer = Pacer(0)
         self.compiling: dict[Generation, Future[Constraint]] = {}
         self._dependencies = dependencies or DecodeDependencies()
-        self._compile_threads = ThreadPoolExecutor(COMPILE_THREADS, thread_name_prefix="grammar")
+        self._compile_threads = defaultdict[str, ThreadPoolExecutor](
+            lambda: ThreadPoolExecutor(COMPILE_THREADS, thread_name_prefix="grammar")
+        )
+        self._token_counts = TokenCounts(runner.capacity.sequences)
         self._mask_thread = ThreadPoolExecutor(1, thread_name_prefix="masks")
         self._generations: dict[tuple[Peer, int], Generation] = {}
         self._pixels_from: dict[Peer, ReceivedPixels] = defaultdict(ReceivedPixels)
@@ -131,7 +135,7 @@ class DecodeEngine(Engine[Generation]):
             self.scheduler.add(generation)
         elif dependencies.grammars:
             output = request.tokens[request.prompt_len :]
-            future = self._compile_threads.submit(
+            future = self._compile_threads[request.tenant].submit(
                 dependencies.grammars.start, sampling.grammar, output
             )
             future.add_done_callback(lambda _: self.wake())
@@ -161,6 +165,7 @@ class DecodeEngine(Engine[Generation]):
             compiling.cancel()
         else:
             self._remove(generation)
+        self._token_counts.forget(generation)
         if self._dependencies.speculator:
             self._dependencies.speculator.forget(generation)
 
@@ -176,7 +181,9 @@ class DecodeEngine(Engine[Generation]):
         if chunks:
             speculator = self._dependencies.speculator
             step = plan_step(chunks, self.scheduler, speculator, self.runner.capacity)
-            step.launch(self.runner.model, self._launch, previous, self._mask_thread)
+            step.launch(
+                self.runner.model, self._launch, previous, self._mask_thread, self._token_counts
+            )
         self._in_flight = step if step and self.overlap_scheduling and not step.is_urgent else None
         if previous:
             self._commit(previous)
@@ -207,7 +214,7 @@ class DecodeEngine(Engine[Generation]):
         )
         for sampling in (Sampling(max_tokens=1), elaborate):
             row = Generation(b"", Generate(0, b"", [0], 1, sampling), self.runner.page_size)
-            PendingSamples(model, hidden, [row], None).wait()
+            PendingSamples(model, hidden, [row], None, TokenCounts(1)).wait()
         mask = np.ones((1, -(-self.runner.config.vocab_size // 32)))
         arguments = (upload(each, np.int32, hidden.device) for each in ([0], mask))
         model.kernels.apply_masks(model.logits(hidden), *arguments)

@@ -2,6 +2,10 @@
 
 from kvrelay.protocol.messages import Update
 
+NOT_FINITE = (
+    "the model's output is NaN or infinite; its checkpoint is damaged, or needs a wider --dtype"
+)
+
 
 class RequestFault(Exception):
     """`field` names the part of the request that is to blame, if the client is."""

@@ -31,7 +31,7 @@ class Generation(Sequence):
         self.sampling = request.sampling
         self.prompt_len = request.prompt_len
         self.max_length = request.prompt_len + request.sampling.max_tokens
-        self.request_id = request.request_id
+        self.request_id, self.tenant = request.request_id, request.tenant
         if request.holder:
             self.sources.append(Source(request.holder.endpoint, request.holder.pages))
         for prefill in filter(None, (request.prefill, request.spare_prefill)):

@@ -7,6 +7,7 @@
 3. `Step.commit` waits for the tokens, and appends them to their generations.
 """
 
+import math
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
@@ -20,9 +21,10 @@ from kvrelay.grammar import GrammarError
 from kvrelay.models.base import Model
 from kvrelay.protocol.messages import Capacity, Logprob, Update
 from kvrelay.worker.memory import SCORED_ROWS, max_sampled_rows
-from kvrelay_decode.faults import RequestFault
+from kvrelay_decode.faults import NOT_FINITE, RequestFault
 from kvrelay_decode.generation import Generation
 from kvrelay_decode.sampling.logprobs import PendingLogprobs
+from kvrelay_decode.sampling.penalties import TokenCounts
 from kvrelay_decode.sampling.rows import PendingMasks, Row
 from kvrelay_decode.sampling.sampler import PendingSamples
 from kvrelay_decode.speculation.speculator import Speculator
@@ -87,7 +89,12 @@ class Step:
     prompts_only: list[Generation] = field(default_factory=list)  # done, and wanting no token
 
     def launch(
-        self, model: Model, forward: Forward, previous: "Step | None", mask_thread: Executor
+        self,
+        model: Model,
+        forward: Forward,
+        previous: "Step | None",
+        mask_thread: Executor,
+        token_counts: TokenCounts,
     ) -> None:
         """`previous` is a step that is not yet committed, whose tokens this one's may stand for."""
         masks = None
@@ -109,7 +116,9 @@ class Step:
         if len(self.rows) < len(hidden):
             hidden = hidden[upload(self.hidden_rows, np.int64, hidden.device)]
         generations, lengths = map(list, zip(*self.rows, strict=True))
-        self.samples = PendingSamples(model, hidden, generations, sampled, lengths, masks)
+        self.samples = PendingSamples(
+            model, hidden, generations, sampled, token_counts, lengths, masks
+        )
         for row, (generation, length) in enumerate(self.rows):
             generation.mark_sampling()
             if length == len(generation.tokens):
@@ -121,11 +130,14 @@ class Step:
         self.forward_done.wait()
         for chunk in self.chunks:
             chunk.sequence.steps += 1
+        output: StepOutput = {}
         for generation, scores in self.scores:
             assert generation.prompt_logprobs is not None
-            generation.prompt_logprobs += scores.wait()
+            generation.prompt_logprobs += (logprobs := scores.wait())
+            if not generation.is_finished and any(math.isnan(each.value) for each in logprobs):
+                _fail(output, generation, RequestFault(NOT_FINITE))
 
-        output = _commit_samples(self.samples) if self.samples else {}
+        output |= _commit_samples(self.samples) if self.samples else {}
         for generation, updates in output.items():
             updates[0].drafted = self.drafted.get(generation, 0)
             if generation.forced and not generation.needs_every_logit:

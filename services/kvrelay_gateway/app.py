@@ -1,15 +1,15 @@
-"""The routes, and what stands in front of all of them: keys, limits and error objects."""
+"""The routes, and the path of a request that generates, from its body to the end of its reply."""
 
-import hmac
-import logging
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from kvrelay.metrics import metrics_response
+from kvrelay.tracing import Tracer
+from kvrelay_gateway import limits
 from kvrelay_gateway.apis.base import Api, Encoder
 from kvrelay_gateway.apis.openai.chat import ChatCompletions
 from kvrelay_gateway.apis.openai.completions import Completions
@@ -18,21 +18,21 @@ from kvrelay_gateway.apis.sglang.generate import Generate
 from kvrelay_gateway.apis.sglang.info import InfoRoutes
 from kvrelay_gateway.apis.sse import SSE_WRITER, SseWriter
 from kvrelay_gateway.apis.tokenize import detokenize, tokenize
+from kvrelay_gateway.budget import Budget
 from kvrelay_gateway.cluster.jobs import Cluster
 from kvrelay_gateway.dashboard.feed import Dashboard
 from kvrelay_gateway.dashboard.page import PAGE_PATHS, page_routes
 from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.http.guard import Guard
+from kvrelay_gateway.http.keys import Keys
+from kvrelay_gateway.http.record import RECORD
+from kvrelay_gateway.input.images.memory import ImageMemory
 from kvrelay_gateway.input.processor import Caller, InputProcessor, ProcessedRequest
 from kvrelay_gateway.input.readers import BodyQueue
 from kvrelay_gateway.input.structured.checker import GrammarChecker
 from kvrelay_gateway.output.reply import Reply
 
-logger = logging.getLogger(__name__)
-
-
-OPEN_PATHS = ("/health", "/ready", *PAGE_PATHS)
-
-
+OPEN_PATHS = frozenset({"/health", "/ready", *PAGE_PATHS})
 APIS: dict[str, Api] = {
     "/v1/chat/completions": ChatCompletions(),
     "/v1/completions": Completions(),
@@ -41,24 +41,31 @@ APIS: dict[str, Api] = {
 
 
 class App:
-    def __init__(self, cluster: Cluster, inputs: InputProcessor, api_keys: tuple[str, ...]) -> None:
-        self.is_draining = False
-        self.requests_in_flight = 0
+    def __init__(
+        self, cluster: Cluster, inputs: InputProcessor, max_connections: int, tracer: Tracer
+    ) -> None:
+        keys = Keys(inputs.options)
+        self.guard = Guard(keys, OPEN_PATHS, max_connections, _error_body, cluster.metrics, tracer)
         self.dashboard = Dashboard(cluster, inputs)
-        self._cluster, self._inputs, self._api_keys = cluster, inputs, api_keys
+        self._cluster, self._inputs = cluster, inputs
         self._grammars = GrammarChecker(inputs.tokenizer.info(inputs.config))
         self._started = int(time.time())
         self._bodies = BodyQueue(bool(inputs.tokenizer.processor), inputs.options)
+        self._images = ImageMemory()
+        self._prompts = _memory(limits.MAX_PROMPT_BYTES, "prompts")
+        self._replies = _memory(limits.MAX_REPLY_BYTES, "replies that are not streamed")
+        self._backlogs = _memory(limits.MAX_BACKLOG_BYTES, "streams that are not being read")
 
     def application(self) -> web.Application:
-        app = web.Application(middlewares=[self._guard])
+        app = web.Application()
+        self.guard.install(app)
         app[SSE_WRITER] = SseWriter()
         app.add_routes(
             [
                 *(web.post(path, partial(self._generate, api)) for path, api in APIS.items()),
                 *InfoRoutes(self._cluster, self._inputs).routes(),
-                web.post("/tokenize", self._tokenize),
-                web.post("/detokenize", self._detokenize),
+                web.post("/tokenize", partial(self._convert, tokenize)),
+                web.post("/detokenize", partial(self._convert, detokenize)),
                 web.get("/v1/models", self._models),
                 web.get("/v1/models/{name:.+}", self._model),
                 web.get("/v1/cluster", self._cluster_view),
@@ -71,71 +78,49 @@ class App:
         )
         return app
 
-    @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        self.requests_in_flight += 1
-        try:
-            if request.path not in OPEN_PATHS:
-                self._authenticate(request)
-                if self.is_draining and request.method == "POST":
-                    raise ApiError(503, "the server is shutting down")
-            return await handler(request)
-        except ApiError as error:
-            return _error_response(request, error)
-        except web.HTTPException as error:
-            where = f"{request.method} {request.path:.200}"
-            return _error_response(request, ApiError(error.status, f"{error.reason}: {where}"))
-        except Exception:
-            logger.exception("a request failed")
-            return _error_response(
-                request, ApiError(500, "internal error; the gateway's log has the cause")
-            )
-        finally:
-            self.requests_in_flight -= 1
-
-    def _authenticate(self, request: web.Request) -> str | None:
-        """Returns the caller's key, if keys are in use."""
-        if not self._api_keys:
-            return None
-        scheme, _, token = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and token.isascii():
-            for key in self._api_keys:
-                if hmac.compare_digest(key, token.strip()):
-                    return key
-        message = "send a valid key as 'Authorization: Bearer KEY'"
-        raise ApiError(401, message, code="invalid_api_key")
-
     async def _generate(self, api: Api, http: web.Request) -> web.StreamResponse:
-        """Serves a request to any of the APIs, from its body to the end of its reply."""
-        inputs, caller = self._inputs, Caller(self._cluster.check_open(), self._authenticate(http))
+        record, inputs = http[RECORD], self._inputs
+        key, _, tenant = record.identity
+        caller = Caller(self._cluster.check_open(tenant), key, tenant, record.span.traceparent)
 
         def process(raw: bytes) -> tuple[ProcessedRequest, Encoder]:
             request, encoder = api.parse(raw)
             return inputs.process(request, caller), encoder
 
-        request, encoder = await self._bodies.read(http, process, api.takes_messages)
-        with self._bodies.image_memory.holding_tiles(request.jobs):
+        request, encoder = await self._bodies.read(http, tenant, process, api.takes_messages)
+        record.id = request.id
+        with (
+            self._images.holding_tiles(request.jobs),
+            self._prompts.hold(tenant, request.held_bytes),
+        ):
             if request.grammar:
-                request.constrain(await self._grammars.check(request.grammar))
+                request.constrain(await self._grammars.check(request.grammar, tenant))
             with (
                 Reply(self._cluster, request, inputs.name, inputs.tokenizer.vocabulary) as reply,
-                self.dashboard.trails(caller.api_key).following(request.jobs),
+                self.dashboard.trails(key).following(request.jobs),
+                (self._backlogs if request.stream else self._replies).hold(tenant) as hold,
             ):
-                if request.may_be_refused:  # the status cannot be taken back once it is sent
-                    await reply.wait_until_accepted()
-                if request.stream:
-                    return await send_stream(http, reply, api, encoder)
-                return await send_whole(reply, encoder)
+                try:
+                    if request.may_be_refused:  # the status cannot be taken back once it is sent
+                        await reply.wait_until_accepted()
+                    if request.stream:
+                        return await send_stream(http, reply, api, encoder, hold)
+                    return await send_whole(reply, encoder, hold)
+                finally:
+                    record.details, record.error = reply.summary(), reply.error
+                    reply.trace(record.span)
 
-    async def _tokenize(self, request: web.Request) -> web.Response:
-        return json_response(await self._bodies.read(request, partial(tokenize, self._inputs)))
+    async def _convert(
+        self, convert: Callable[[InputProcessor, bytes], object], request: web.Request
+    ) -> web.Response:
+        tenant = request[RECORD].identity.tenant
+        return json_response(
+            await self._bodies.read(request, tenant, partial(convert, self._inputs))
+        )
 
-    async def _detokenize(self, request: web.Request) -> web.Response:
-        return json_response(await self._bodies.read(request, partial(detokenize, self._inputs)))
-
-    def _model_card(self) -> dict[str, Any]:
+    def _model_card(self, name: str) -> dict[str, Any]:
         return {
-            "id": self._inputs.name,
+            "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "kvrelay",
@@ -143,11 +128,12 @@ class App:
         }
 
     async def _models(self, request: web.Request) -> web.Response:
-        return json_response({"object": "list", "data": [self._model_card()]})
+        names = self._inputs.name, *self._inputs.options.model_alias
+        return json_response({"object": "list", "data": list(map(self._model_card, names))})
 
     async def _model(self, request: web.Request) -> web.Response:
-        self._inputs.check_model(request.match_info["name"])
-        return json_response(self._model_card())
+        self._inputs.check_model(name := request.match_info["name"])
+        return json_response(self._model_card(name))
 
     async def _cluster_view(self, request: web.Request) -> web.Response:
         dispatcher = self._cluster.dispatcher
@@ -158,6 +144,8 @@ class App:
                 "host": worker.info.host,
                 "pid": worker.info.pid,
                 "state": worker.status.state,
+                "weight_version": (known := worker.status.fingerprint) and (known.version or None),
+                "system_fingerprint": known and known.name,
                 "running": worker.status.running,
                 "pages": worker.status.pages,
                 "endpoint": worker.info.endpoint,
@@ -168,7 +156,7 @@ class App:
         return json_response({"waiting": dispatcher.num_waiting, "workers": workers})
 
     async def _dashboard_feed(self, request: web.Request) -> web.Response:
-        response = json_response(self.dashboard.feed(self._authenticate(request)))
+        response = json_response(self.dashboard.feed(request[RECORD].identity.api_key))
         response.headers["Cache-Control"] = "no-store"
         return response
 
@@ -179,16 +167,17 @@ class App:
         return json_response({"status": "ok"})
 
     async def _ready(self, request: web.Request) -> web.Response:
-        if self.is_draining:
+        if self.guard.is_draining:
             raise ApiError(503, "the server is shutting down")
         if not self._cluster.is_ready:
             raise ApiError(503, "waiting for workers")
         return json_response({"status": "ready"})
 
 
-def _error_response(request: web.Request, error: ApiError) -> web.Response:
+def _memory(limit: int, what: str) -> Budget:
+    return Budget(limit, f"it holds {limit} bytes of {what}", limits.SMALL_BYTES)
+
+
+def _error_body(request: web.Request, error: ApiError) -> object:
     api = APIS.get(request.path)
-    response = json_response(api.error(error) if api else error.body(), error.status)
-    if error.status in (429, 503):
-        response.headers["Retry-After"] = "1"
-    return response
+    return api.error(error) if api else error.body()

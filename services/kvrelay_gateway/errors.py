@@ -14,17 +14,25 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
 
+    @property
+    def kind(self) -> str:
+        fallback = "server_error" if self.status >= 500 else "invalid_request_error"
+        return _TYPES.get(self.status, fallback)
+
     def body(self) -> dict[str, Any]:
         """Returns OpenAI's error object."""
-        fallback = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = _TYPES.get(self.status, fallback)
-        return {
-            "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
-        }
+        error = {"message": str(self), "type": self.kind, "param": self.param, "code": self.code}
+        return {"error": error}
 
 
 def bad_field(param: str, problem: str, code: str | None = None) -> ApiError:
     return ApiError(400, f"{param}: {problem}", param=param, code=code)
+
+
+def too_long(field: str, tokens: int | str, limit: int, of: str = "the context") -> ApiError:
+    """Clients such as LiteLLM know this error by the words "maximum context length"."""
+    problem = f"{tokens} tokens do not fit {of}: the maximum context length is {limit} tokens"
+    return bad_field(field, problem, "context_length_exceeded")
 
 
 @contextmanager

@@ -16,16 +16,17 @@ from kvrelay.directory.embedded import EmbeddedDirectory
 from kvrelay.errors import StartupError
 from kvrelay.heap import end_loading
 from kvrelay.net.addresses import join_address
+from kvrelay.tracing import make_tracer
 from kvrelay_gateway.app import App
 from kvrelay_gateway.cluster.jobs import Cluster
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.formats.tokenizer import ModelTokenizer
+from kvrelay_gateway.http.connections import Listener, connection_limit
 from kvrelay_gateway.input.processor import InputProcessor
 from kvrelay_gateway.spec import GatewaySpec
 
 logger = logging.getLogger(__name__)
 
-LISTEN_BACKLOG = 4096
 # Between collections. One step's updates pass Python's own 700, and every hundredth collection
 # walks each name in the mirror of the workers' caches.
 YOUNG_OBJECTS = 20_000
@@ -36,9 +37,10 @@ async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> 
     directory = directory or EmbeddedDirectory(spec.credentials, listening_fd=spec.directory_fd)
     tokenizer = ModelTokenizer(Path(spec.folder), takes_images=spec.model.image_token is not None)
     inputs = InputProcessor(spec.name, spec.model, tokenizer, spec.options)
+    tracer = make_tracer(spec.cluster.otlp_traces_endpoint, "gateway")
     end_loading()
     gc.set_threshold(YOUNG_OBJECTS)
-    listener = socket.socket(fileno=spec.http_fd)
+    http = socket.socket(fileno=spec.http_fd)
 
     def on_whole() -> None:
         if spec.ready_fd >= 0:
@@ -47,7 +49,8 @@ async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> 
             logger.info("ready to serve %s", spec.name)
 
     cluster = Cluster(spec.options, spec.cluster, on_whole, spec.credentials, spec.model.digest())
-    app = App(cluster, inputs, spec.options.api_key)
+    max_connections = connection_limit(spec.options.max_queued_requests)
+    app = App(cluster, inputs, max_connections, tracer)
     stopping = asyncio.Event()
     deadline = 0.0
 
@@ -60,13 +63,13 @@ async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> 
         asyncio.get_running_loop().add_signal_handler(signum, on_signal)
 
     # Cancelling a handler when its client leaves is what cancels the request's jobs.
-    runner = web.AppRunner(
-        app.application(), handler_cancellation=True, access_log=None, shutdown_timeout=1
-    )
+    runner = web.AppRunner(app.application(), handler_cancellation=True, shutdown_timeout=1)
     await runner.setup()
-    address = join_address(*listener.getsockname()[:2])
+    assert runner.server is not None
+    listener = Listener(http, runner.server, max_connections, app.guard.on_malformed)
+    address = join_address(*http.getsockname()[:2])
     try:
-        await web.SockSite(runner, listener, backlog=LISTEN_BACKLOG).start()
+        listener.start()
     except OSError as error:  # another process had bound the port too, and listened first
         problem = f"cannot listen on {address}: {error.strerror}"
         raise StartupError(f"{problem}; choose another --port") from error
@@ -79,10 +82,12 @@ async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> 
         ]
         await stopping.wait()
 
-        app.is_draining = True
-        while app.requests_in_flight and time.monotonic() < deadline:
+        app.guard.is_draining = True
+        while app.guard.requests_in_flight and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
         cluster.fail_all(ApiError(503, "the server shut down before the reply was complete"))
+        listener.close()
         await runner.cleanup()
         for task in background:
             task.cancel()
+    tracer.close()

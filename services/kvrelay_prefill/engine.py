@@ -39,7 +39,7 @@ class PrefillEngine(Engine[Sequence]):
             return fault
         if sequence.names != fetch.names:
             return "the tokens do not match the pages' hashes"
-        sequence.request_id = prompt.request_id
+        sequence.request_id, sequence.tenant = prompt.request_id, prompt.tenant
         sequence.sources = [Source(peer, fetch.first_page)]
         if prompt.holder:
             sequence.sources.append(Source(prompt.holder.endpoint, prompt.holder.pages))

@@ -1,5 +1,7 @@
 """Errors that are shown to the operator as they are, with no traceback."""
 
+STARTUP_FAILED = 2  # a process that exits with this has already said why
+
 
 class StartupError(Exception):
     """A service cannot start. The message names the cause and, where there is one, the remedy."""

@@ -9,6 +9,9 @@ from msgspec import Meta, Struct
 
 Policy = Literal["lpm", "fcfs", "priority"]
 Quantization = Literal["fp8", "int4", "mxfp4"]
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
+LogFormat = Literal["text", "json"]
+Label = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_./:@+-]{1,64}\Z")]
 Count = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400 * 365)]
@@ -44,6 +47,10 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     load_format: Annotated[
         Literal["auto", "dummy"], flag("dummy is seeded random weights, for benchmarks")
     ] = "auto"
+    weight_version: Annotated[
+        Label | None,
+        flag("a label for these weights; other weights may join the cluster under another"),
+    ] = None
     quantization: Annotated[
         Quantization | None,
         flag("quantize a plain checkpoint as it loads; by default, as the checkpoint says"),
@@ -60,7 +67,11 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     ] = "auto"
     gpu_memory_fraction: Annotated[
         Annotated[float, Meta(gt=0, le=1)],
-        flag("share of the card for all the workers on it together"),
+        flag(
+            "share of the card for all the workers on it together",
+            "gpu-memory-utilization",
+            "mem-fraction-static",
+        ),
     ] = 0.9
     max_total_tokens: Annotated[
         Count | None,
@@ -68,7 +79,7 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     ] = None
     page_size: Annotated[
         Annotated[int, Meta(ge=1, le=256)],
-        flag(f"tokens in a page of KV; {GPU_PAGE_SIZE} on a GPU unless it is given"),
+        flag(f"tokens in a page of KV; {GPU_PAGE_SIZE} on a GPU unless it is given", "block-size"),
     ] = 16
     max_step_tokens: Annotated[
         Count | None,
@@ -92,14 +103,22 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     ] = 128
     host_cache_gb: Annotated[
         Annotated[float, Meta(ge=0, le=2**20)],
-        flag("GiB of host memory in which each worker keeps pages that its pool evicts"),
+        flag(
+            "GiB of host memory in which each worker keeps pages that its pool evicts",
+            "kv-offloading-size",
+            "hicache-size",
+        ),
     ] = 0.0
     transfer_timeout_seconds: Annotated[
         Seconds, flag("a hand-off that is silent for this long is computed elsewhere")
     ] = 30.0
-    cuda_graphs: Annotated[bool, flag("replay small steps as CUDA graphs, on Triton kernels")] = (
-        True
-    )
+    cuda_graphs: Annotated[
+        bool,
+        flag(
+            "replay small steps as CUDA graphs, on Triton kernels",
+            negations=("enforce-eager", "disable-cuda-graph"),
+        ),
+    ] = True
 
 
 class DecodeOptions(Struct, frozen=True, kw_only=True):
@@ -137,12 +156,22 @@ class GatewayOptions(Struct, frozen=True, kw_only=True):
         tuple[Annotated[str, Meta(pattern="^[!-~]+$")], ...],
         flag("require this bearer token; repeat it for several, each with its own cache"),
     ] = ()
+    api_key_label: Annotated[
+        tuple[Label, ...],
+        flag("what logs call each key, in the same order; keys with one label have one share"),
+    ] = ()
+    fair_shares: Annotated[
+        bool, flag("keys share slots, prefill and the queue fairly; off, all have one order")
+    ] = True
     share_cache_between_keys: Annotated[
         bool, flag("let API keys reuse each other's pages, and so learn of each other's prompts")
     ] = False
     served_model_name: Annotated[
         str | None, flag("the name that clients use; by default MODEL")
     ] = None
+    model_alias: Annotated[
+        tuple[str, ...], flag("another name that clients may use; repeat it for several")
+    ] = ()
     max_model_len: Annotated[
         Count | None,
         flag("most tokens in a prompt and its reply; by default the model's", "context-length"),
@@ -160,9 +189,11 @@ class GatewayOptions(Struct, frozen=True, kw_only=True):
     ] = "lpm"
     max_overtake_seconds: Annotated[
         Annotated[float, Meta(ge=0)],
-        flag("after this wait, no later arrival is admitted ahead of a request"),
+        flag("after this wait, no later arrival of the same key is admitted ahead of a request"),
     ] = 60.0
-    max_queued_requests: Annotated[Count, flag("with this many waiting, answer 429")] = 16_384
+    max_queued_requests: Annotated[
+        Count, flag("with this many waiting, answer 429 to a key that has its share of them")
+    ] = 16_384
     resume_timeout_seconds: Annotated[
         Seconds, flag("how long requests are held while no decode worker is ready")
     ] = 120.0
@@ -176,6 +207,10 @@ class GatewayOptions(Struct, frozen=True, kw_only=True):
     max_images: Annotated[Count, flag("most images in one request")] = 16
     max_image_bytes: Annotated[Count, flag("largest image file")] = 20 * 2**20
     max_image_pixels: Annotated[Count, flag("most pixels in one image")] = 50_000_000
+
+    @property
+    def has_tenants(self) -> bool:
+        return self.fair_shares and len(self.api_key) > 1
 
 
 class ClusterOptions(Struct, frozen=True, kw_only=True):
@@ -206,6 +241,14 @@ class ClusterOptions(Struct, frozen=True, kw_only=True):
         Annotated[float, Meta(ge=1, le=86_400)],
         flag("a worker that finishes no layer of a step for this long has hung, and is ended"),
     ] = 60.0
+    revision: Annotated[
+        str | None, flag("the branch, tag or commit of MODEL on the hub; by default main")
+    ] = None
+    log_level: Annotated[LogLevel, flag("debug also logs probes and polls")] = "info"
+    log_format: Annotated[LogFormat, flag("json writes each line as an object")] = "text"
+    otlp_traces_endpoint: Annotated[
+        str | None, flag("an OpenTelemetry collector to send spans to; needs the otel extra")
+    ] = None
 
 
 class JoinOptions(Struct, frozen=True, kw_only=True):

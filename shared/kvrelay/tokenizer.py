@@ -49,7 +49,8 @@ def load_tokenizer(folder: Path) -> Any:
     """
     import transformers  # it takes over a second, and prefill has no use for it
 
-    has_json = Path(folder, "tokenizer.json").exists()
+    # For tekken.json, AutoTokenizer would choose mistral_common's class if that is installed.
+    has_json = any(Path(folder, name).exists() for name in ("tokenizer.json", "tekken.json"))
     kind: Any = transformers.PreTrainedTokenizerFast if has_json else transformers.AutoTokenizer
     try:
         tokenizer = kind.from_pretrained(folder, trust_remote_code=False)

@@ -22,6 +22,7 @@ MOVED: dict[str, dict[str, str]] = {
     "kvrelay_kernels.twins.masks": {REST: "kvrelay_kernels.reference.masks"},
     "kvrelay_kernels.twins.pages": {REST: "kvrelay_kernels.reference.pages"},
     "kvrelay_kernels.twins.sampling": {REST: "kvrelay_kernels.reference.sampling"},
+    "kvrelay.directory.redis": {"TIMEOUT_SECONDS": "kvrelay.directory.redis_client"},
     "kvrelay.engine.device": {
         REST: "kvrelay.device",
         "Fence": "kvrelay.device:Event",
@@ -152,6 +153,7 @@ MOVED: dict[str, dict[str, str]] = {
         "Outbox": _ADAPTERS,
         "take": _ADAPTERS,
     },
+    "kvrelay_cli.logs": {REST: "kvrelay.logs", "STARTUP_FAILED": "kvrelay.errors"},
     "kvrelay_cli.bench": {},
     "kvrelay_cli.bench.command": {REST: "kvrelay_cli.commands.bench.command"},
     "kvrelay_cli.bench.kernels": {REST: "kvrelay_cli.commands.bench.kernels"},
@@ -269,7 +271,7 @@ MOVED: dict[str, dict[str, str]] = {
     "kvrelay_gateway.structured.checker": {
         REST: "kvrelay_gateway.input.structured.checker",
         "CACHED_VERDICTS": "kvrelay_gateway.input.structured.checker:CACHED_RESULTS",
-        "CONCURRENT_TRIALS": "kvrelay_gateway.input.structured.checker:CONCURRENT_CHECKS",
+        "CONCURRENT_TRIALS": "kvrelay_gateway.input.structured.checker:CHECKS_OF_A_TENANT",
     },
     "kvrelay_gateway.structured.formats": {REST: "kvrelay_gateway.input.structured.formats"},
     "kvrelay_gateway.structured.lark": {REST: "kvrelay_gateway.input.structured.lark"},

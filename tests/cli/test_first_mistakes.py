@@ -19,7 +19,7 @@ from tests.support.tools import RedisServer, free_port
 
 SERVICES = ["serve", "gateway", "prefill", "decode"]
 WITH_WORKERS = ["serve", "prefill", "decode"]
-LOG_LINE = re.compile(r"\d\d:\d\d:\d\d \S+ +(.*)")
+LOG_LINE = re.compile(r"\d{4}-\d\d-\d\dT\S+ [A-Z]+ +\S+ +(.*)")
 COMMIT = "a" * 40
 
 
@@ -32,8 +32,8 @@ def check(status, output, error):
     assert re.fullmatch(f"error: {error}", lines[-1][1]), output
 
 
-def check_forked(arguments, error):
-    command = Service(arguments, None, {"DEVICE": "cpu"})
+def check_forked(arguments, error, fault=None):
+    command = Service(arguments, fault, {"DEVICE": "cpu"})
     try:
         check(command.wait(), command.log, error)
     finally:
@@ -167,9 +167,21 @@ def test_too_little_memory(start, command, folder):
     error = r"too little memory: [\d,.]+ GiB are needed for {}, and there are [\d.]+; try .*{}.*"
     arguments = [*start(command, folder), "--max-total-tokens", 2**31 - 1]
     edit_config(folder, num_hidden_layers=100)
-    check_forked(arguments, error.format("a KV pool", "fewer --max-total-tokens"))
+    check_forked(arguments, error.format("the full caches .*", "fewer --max-total-tokens"))
     edit_config(folder, intermediate_size=2**30)
     check_forked(start(command, folder), error.format("the weights .*", "--quantization"))
+
+
+def test_a_chat_template_that_is_cut_short(start, folder):
+    template = folder / "chat_template.jinja"
+    template.write_text(template.read_text()[:60])
+    check_forked(start("gateway", folder), "the chat template in .* may be cut short: line .*")
+
+
+@pytest.mark.parametrize("command", ["serve", "gateway"])
+def test_no_room_for_a_temporary_file(start, command, llama):
+    error = "cannot write a temporary file: .*TMPDIR"
+    check_forked(start(command, llama.folder), error, fault="has_full_disk")
 
 
 @pytest.mark.parametrize("command", ["chat", "bench"])

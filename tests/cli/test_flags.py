@@ -125,7 +125,7 @@ def test_the_migration_guide_sends_people_to_flags_and_metrics_that_exist(flags_
     assert set() < set(FLAG.findall(our_column("Flags"))) <= flags_of_help(*SERVICES)
     assert set() < set(FLAG.findall(our_column("Benchmarks"))) <= flags_of_help("bench")
     metrics = set(re.findall(r"`kvrelay_(\w+)", our_column("Metrics")))
-    assert set() < metrics <= set(re.findall(r"`(\w+)", manual("deployment.md", "Metrics")))
+    assert set() < metrics <= set(re.findall(r"`(\w+)", manual("observability.md", "Metrics")))
 
 
 def test_the_command_starts_without_torch_or_matplotlib():

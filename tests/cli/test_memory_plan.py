@@ -121,7 +121,7 @@ def test_what_cannot_fit_is_refused_before_any_download(big, install_cards, monk
     )
     with pytest.raises(StartupError, match=r"too little GPU memory.*--prefill 0"):
         serve(big.folder, ClusterOptions(share_memory=False), GatewayOptions(port=0), big.options)
-    assert fetched == [{"with_weights": False}]
+    assert fetched == [{"with_weights": False, "revision": None}]
 
 
 def test_the_peak_of_loading_must_fit_the_card(big):
@@ -155,7 +155,7 @@ def test_pools_shrink_when_the_weights_turn_out_not_to_be_shared(big):
 )
 def test_weights_on_cpu(big, monkeypatch, options, compiler, share_memory, copies):
     monkeypatch.setenv("CC", compiler)
-    monkeypatch.setattr(memory_check, "_host_bytes", lambda: 2**40)
+    monkeypatch.setattr(memory_check, "host_bytes", lambda: 2**40)
     spec = replace(big, cluster=ClusterOptions(share_memory=share_memory))
     (device,) = memory_check.plan_memory(with_options(spec, device="cpu", **options))
     assert device.workers["decode-0"].weight_bytes == copies * WEIGHTS

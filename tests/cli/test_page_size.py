@@ -33,7 +33,7 @@ def test_pages_are_larger_on_a_gpu_unless_their_size_is_given(
         monkeypatch.setattr(module, "prepare_worker", prepare_and_stop)
     monkeypatch.setattr(roles, "_prepare_process", lambda: None)
     monkeypatch.setattr(main, "begin_loading", lambda: None)
-    monkeypatch.setattr(main, "start_logging", lambda _: None)
+    monkeypatch.setattr(main, "start_logging", lambda *_: None)
     monkeypatch.setattr(os, "environ", os.environ | variables)
     monkeypatch.setattr(sys, "argv", ["kvrelay", *command.split(), llama.folder, *flags.split()])
     with pytest.raises(PreparedError, match=f"^{page_size}$"):

@@ -281,3 +281,14 @@ def test_late_frames_of_a_cancelled_request_do_not_touch_its_successor(cluster, 
     assert streamed_tokens([*events, *stream]) == llama.greedy(prompt(190), 130)
     assert decode.metrics()["kvrelay_transfer_bytes_total", "received"] > 0
     gateway.wait_until_idle()
+
+
+def test_a_panic_in_the_engine_ends_its_worker_at_once(cluster):
+    gateway, decode = cluster.gateway(), cluster.decode(fault="panics")
+    gateway.wait_to_see(decode)
+    with urllib.request.urlopen(
+        f"{gateway.url}/v1/completions", json.dumps({"prompt": MARK, "stream": True}).encode()
+    ):
+        assert decode.wait() == 1
+    assert "raised PanicException" in decode.log
+    cluster.services.remove(decode)  # its traceback is expected

@@ -1,5 +1,6 @@
 """The manifests as kustomize builds them, against the commands and metrics that they name."""
 
+import re
 import subprocess
 
 import pytest
@@ -19,9 +20,14 @@ def manifests(pytestconfig):
 
 @pytest.mark.parametrize("role", ["gateway", "prefill", "decode"])
 def test_a_pod_fits_the_options_that_its_command_would_read(manifests, role):
-    pod = manifests["Deployment", f"kvrelay-{role}"]["spec"]["template"]["spec"]
+    deployment = manifests["Deployment", f"kvrelay-{role}"]["spec"]
+    pod = deployment["template"]["spec"]
     (container,) = pod["containers"]
-    environment = manifests["ConfigMap", container["envFrom"][0]["configMapRef"]["name"]]["data"]
+    shared = manifests["ConfigMap", container["envFrom"][0]["configMapRef"]["name"]]["data"]
+    environment = dict(shared)
+    for variable in container.get("env", ()):
+        value = re.sub(r"\$\((\w+)\)", lambda match: environment[match[1]], variable["value"])
+        environment[variable["name"]] = value
     args = make_parser().parse_args(container["command"][1:])
     options = {}
     for kind, only in SERVICES[role][1].items():
@@ -43,13 +49,23 @@ def test_a_pod_fits_the_options_that_its_command_would_read(manifests, role):
     assert anyone == {"ports": [{"port": options["port"]}]}
     if role != "gateway":
         assert {"port": options["peer_port"]} in inside["ports"]
+        assert (options["device"], options["weight_version"]) == ("cuda", options["revision"])
+        assert "/dev/shm" in mounts
+        assert deployment["strategy"]["rollingUpdate"]["maxSurge"] == 0  # no GPU may be spare
+    probe = container["startupProbe"]
+    slowest = (
+        pod["terminationGracePeriodSeconds"] + probe["periodSeconds"] * probe["failureThreshold"]
+    )
+    assert deployment["progressDeadlineSeconds"] > slowest
 
 
 def test_the_autoscalers_read_metrics_that_exist(manifests, cluster, pytestconfig):
     gateway, decode = cluster.gateway(), cluster.decode()
     adapter = (pytestconfig.rootpath / "deploy/prometheus-adapter-values.yaml").read_text()
-    for role, kind, sender in (("prefill", "external", gateway), ("decode", "pods", decode)):
+    for role in ("prefill", "decode"):
         spec = manifests["HorizontalPodAutoscaler", f"kvrelay-{role}"]["spec"]
         assert ("Deployment", spec["scaleTargetRef"]["name"]) in manifests
-        assert (name := spec["metrics"][0][kind]["metric"]["name"]) in sender.metrics()
-        assert name in adapter
+        for metric in spec["metrics"]:
+            name = metric[metric["type"].lower()]["metric"]["name"]
+            assert name in (decode if metric["type"] == "Pods" else gateway).metrics()
+            assert name in adapter

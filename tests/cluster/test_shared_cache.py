@@ -158,14 +158,15 @@ def test_metrics_and_logs_tell_of_requests_and_hold_no_prompt_text(cluster):
     assert metrics["kvrelay_output_tokens_total"] == 20
     assert metrics["kvrelay_workers", "decode", "ready"] == 1
     assert decode.metrics()["kvrelay_transfer_seconds_count", "handoff"] == 1
-    assert f"{reply['id']}: completed" in gateway.log
+    assert gateway.find(f"{reply['id']}: .* outcome=completed")
     assert not any("confidential" in service.log for service in cluster.services)
 
     prefill.send_signal(signal.SIGSTOP)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(gateway.complete, prompt(1025), 1)
         wait_for(lambda: gateway.metrics()["kvrelay_decode_kv_use_ratio"] == 65 / 8192, "KV use")
-        assert gateway.metrics()["kvrelay_queued_prompt_tokens"] == 1025
+        assert gateway.metrics()["kvrelay_queued_prompt_tokens"] == 1024
+        assert gateway.metrics()["kvrelay_decode_queued_prompt_tokens"] == 1
         assert decode.metrics()["kvrelay_pool_use_ratio"] == 65 / 8192
         prefill.send_signal(signal.SIGCONT)
     gateway.wait_until_idle()

@@ -1,5 +1,6 @@
 """The page in headless Chromium, against a real gateway and workers."""
 
+import asyncio
 import json
 import re
 import shutil
@@ -11,6 +12,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as LocalServer
 from playwright.async_api import async_playwright, expect
 
+from tests.support.cluster import Cluster, Service
 from tests.support.tools import tool
 
 MARKUP = "<img src=x onerror=alert(1)><script>alert(2)</script> &amp; <b>bold</b>"
@@ -154,6 +156,7 @@ async def test_a_key_a_proxy_a_phone_and_a_restart(page, start_gateway, llama, t
                 await expect(page.locator("#key-error")).to_contain_text(problem)
         await expect(page.locator("#link")).to_have_text("Live")
         await page.reload()
+        await expect(page.locator("#message")).to_be_in_viewport()
         await expect((await send(page, "Hello", max_tokens=4)).locator(".timeline")).to_be_visible()
         assert await page.evaluate("document.documentElement.scrollWidth") == 360
 
@@ -179,6 +182,83 @@ async def test_a_key_a_proxy_a_phone_and_a_restart(page, start_gateway, llama, t
         reply = await send(page, "The quick", schema='{"const": "brown fox"}', max_tokens=30)
         await expect(reply.locator(".text")).to_have_text('"brown fox"')
 
+        await page.fill("#message", "A draft")
         await page.click("#forget-key")
         await expect(page.locator("#key")).to_be_focused()
         await expect(page.locator("main")).to_be_hidden()
+        await page.keyboard.type("ann\n")
+        await expect(page.locator("#link")).to_have_text("Live")
+        for _ in range(2):
+            for field in ("#message", "#schema"):
+                await expect(page.locator(field)).to_have_value("")
+            await page.reload()
+
+
+async def test_typed_work_is_kept_and_a_double_click_is_one_action(page, start_gateway):
+    await page.goto(start_gateway().url)
+    wrapper = json.dumps({"name": "reply", "schema": {"const": "the lazy dog jumps"}})
+    reply = await send(page, "Hello", schema=wrapper, system="Be brief")
+    await expect(reply.locator(".text")).to_have_text('"the lazy dog jumps"')
+    assert "K tokens/s" not in await reply.locator(".timeline").text_content()
+
+    await page.click("#example")
+    await page.fill("#message", "A draft")
+    await page.reload()
+    for field, value in {"#schema": wrapper, "#system": "Be brief", "#message": "A draft"}.items():
+        await expect(page.locator(field)).to_have_value(value)
+    await expect(page.locator(".reply .text")).to_have_text('"the lazy dog jumps"')
+    await expect(page.locator("summary")).to_contain_text("schema on")
+
+    error = (await send(page, "Hello", schema='{"type": "objekt"}')).locator(".error")
+    await expect(error).to_contain_text("objekt")
+    assert "%json" not in await error.text_content()
+
+    await page.fill("#schema", json.dumps({"type": "string", "minLength": 5000}))
+    await page.fill("#max-tokens", "1500")
+    await page.dblclick("#send")
+    await expect(page.locator(".reply .text").last).not_to_be_empty()
+    await page.fill("#message", "Half typed")
+    await expect(page.locator("#send")).to_have_text("Stop")
+    await page.dblclick("#send", delay=100)
+    await expect(page.locator(".reply").last).to_contain_text("Stopped.")
+    await expect(page.locator("#message")).to_have_value("Half typed")
+
+
+async def test_figures_go_blank_once_their_window_has_passed(page, start_gateway):
+    gateway = start_gateway()
+    gateway.complete("Hello", 5)
+    await page.goto(gateway.url)
+    figures = page.locator(".chart .figure")
+    await expect(figures.first).to_contain_text(re.compile(r"\d m?s.*last 10 s"))
+
+    async def a_minute_later(route):
+        feed = await (await route.fetch()).json()
+        await route.fulfill(json=feed | {"history": feed["history"] + [{"seconds": 1}] * 60})
+
+    await page.route("**/v1/dashboard", a_minute_later)
+    await expect(figures.locator("span")).to_have_text(["\N{EN DASH}"] * 4)
+    await expect(page.locator("#charts")).not_to_contain_text("reused")
+    await page.unroute_all(behavior="ignoreErrors")
+
+
+async def test_the_short_role_is_named_and_so_are_lost_workers(page, llama):
+    defaults = {"LOCAL_PREFILL_TOKENS": 128, "MAX_STEP_TOKENS": 512}
+    with Cluster(llama.folder, **defaults) as cluster:
+        gateway, prefill = cluster.gateway(), cluster.prefill()
+        decode = cluster.decode(fault="computes_prompts_slowly")
+        gateway.wait_to_see(prefill, decode)
+        await page.goto(gateway.url)
+        banner, events = page.locator("#advice h2"), page.locator("#events li")
+        flags = "--requests", 48, "--concurrency", 48, "--output-tokens", 4, "--vocab-size", 400
+        cluster.services.append(bench := Service(["bench", "--url", gateway.url, *flags], None, {}))
+        await expect(banner).to_have_text("Add a decode worker")
+        assert gateway.metrics()["kvrelay_queued_prompt_tokens"] == 0
+        await asyncio.to_thread(bench.kill)
+
+        prefill.kill()
+        await expect(banner).to_contain_text(f"{prefill.id} was lost")
+        successor = cluster.prefill()
+        await expect(events.first).to_contain_text(f"restarted in place of {prefill.id}")
+        assert await asyncio.to_thread(successor.stop) == 0
+        await expect(banner).to_have_text(f"{successor.id} has drained and left")
+        await expect(events).to_contain_text(["left", "is draining", "restarted", "was lost"])

@@ -17,6 +17,7 @@ from kvrelay_gateway.dashboard import trails as trails_module
 from kvrelay_gateway.dashboard.pressure import advise, read_signals
 from kvrelay_gateway.dashboard.trails import MAX_TRAILS, Trail, Trails
 from kvrelay_gateway.dashboard.tree import MAX_DEPTH, MAX_HOLDERS, MAX_LEAVES, draw_tree
+from kvrelay_gateway.scheduling.backlog import queued_prompt_tokens
 from kvrelay_gateway.scheduling.dispatcher import Dispatcher
 from tests.support.jobs import PAGE, add_worker, make_job, paths
 
@@ -149,8 +150,8 @@ def test_the_advice_names_the_role_that_is_short(jobs, pages, slots, pinned, adv
     for number in range(jobs):
         dispatcher.submit(make_job([number] * pages))
     assert advice_for(dispatcher) == advice
-    exact = dispatcher.queued_prompt_tokens(0)
-    assert dispatcher.queued_prompt_tokens(0, sample=3) == exact  # the jobs are all of a size
+    exact = queued_prompt_tokens(dispatcher, 0)
+    assert queued_prompt_tokens(dispatcher, 0, sample=3) == exact  # the jobs are all of a size
 
 
 def test_durations_read_as_prometheus_own_histogram_and_give_close_quantiles():

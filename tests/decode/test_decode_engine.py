@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 import torch
 
+from kvrelay_decode.sampling import penalties
 from tests.support.engines import Pair
 from tests.support.models import VOCAB_SIZE, prompt
 
@@ -119,3 +120,18 @@ def test_a_request_that_cannot_run_is_refused_alone(pair, llama, tokens, count, 
     bad = pair.generate(tokens, count, **settings)
     assert cause in pair.updates[bad][0].error
     assert pair.tokens(good) == llama.greedy(PROMPT, 6)
+
+
+def test_penalties_upload_only_the_new_tokens(llama, monkeypatch):
+    pair, sizes = Pair(llama.folder, max_running_requests=2), []
+    ids = [pair.submit(prompt(300, seed), 20, repetition_penalty=1.5) for seed in range(3)]
+    while len(pair.tokens(ids[2])) < 2:
+        pair.turn()
+    upload = penalties.upload
+    monkeypatch.setattr(
+        penalties, "upload", lambda x, *more: sizes.append(len(x)) or upload(x, *more)
+    )
+    pair.settle()
+    assert max(sizes) == 1
+    for seed, id in enumerate(ids):
+        assert pair.tokens(id) == llama.greedy(prompt(300, seed), 20, repetition_penalty=1.5)

@@ -140,18 +140,20 @@ def test_an_unknown_field_is_ignored_and_logged_once_as_text(server):
     assert server.log.count(r"'odd\nfield'") == 1
 
 
-def test_health_answers_while_megabytes_are_tokenized(server):
+def test_health_answers_while_a_megabyte_is_tokenized(server):
     """Counts answers, not seconds: on a blocked event loop there would be next to none."""
     with ThreadPoolExecutor(1) as pool:
-        large = pool.submit(server.ok, "/tokenize", {"prompt": "the lazy dog 1 " * 200_000})
+        body = {"prompt": "the lazy dog 1 " * 69_000}
+        large = pool.submit(lambda: sum(server.ok("/tokenize", body)["count"] for _ in range(3)))
         answered = 0
         while not large.done():
             answered += server.ok("/health") == {"status": "ok"} and bool(server.complete("Hi", 1))
-    assert large.result()["count"] > 800_000
+    assert large.result() > 800_000
     assert answered > 20
 
-    status, reply = server.call(TEXT, {"prompt": "word " * 10**6})
-    assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
+    for path in (TEXT, "/tokenize"):
+        status, reply = server.call(path, {"prompt": "word " * 10**6})
+        assert (status, reply["error"]["code"]) == (400, "context_length_exceeded")
 
 
 def test_a_body_past_the_cap_is_refused(server):

@@ -15,6 +15,7 @@ from kvrelay_gateway.apis.base import sse_event
 from kvrelay_gateway.apis.responses import send_stream
 from kvrelay_gateway.apis.sglang.generate import Generate
 from kvrelay_gateway.apis.sse import SSE_WRITER, SseWriter
+from kvrelay_gateway.budget import Budget
 from kvrelay_gateway.formats.reasoning import Thinking
 from kvrelay_gateway.formats.tool_calls import CallRules
 from kvrelay_gateway.formats.vocabulary import Vocabulary
@@ -67,7 +68,7 @@ async def test_a_client_that_does_not_read_gets_its_events_in_fewer_chunks():
     steps, has_ended = 400, asyncio.Event()
 
     class LongReply:
-        id = "id"
+        event_bytes = 1
 
         async def consume(self, send):
             for step in range(steps):
@@ -83,7 +84,8 @@ async def test_a_client_that_does_not_read_gets_its_events_in_fewer_chunks():
             return b""
 
     async def handle(request):
-        return await send_stream(request, LongReply(), Generate(), BulkyEncoder())
+        hold = Budget(2**30, "it is full").hold("")
+        return await send_stream(request, LongReply(), Generate(), BulkyEncoder(), hold)
 
     app = web.Application()
     app[SSE_WRITER] = SseWriter()

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from kvrelay.kvcache.hashing import token_array
 from kvrelay.protocol.messages import CacheChanges, Holder, Load, decode, encode
 from kvrelay_gateway.scheduling import routing
+from kvrelay_gateway.scheduling.backlog import queued_prompt_tokens
 from kvrelay_gateway.scheduling.dispatcher import Dispatcher
 from tests.support.jobs import PAGE, add_worker, make_job, paths
 
@@ -108,7 +109,8 @@ def test_the_queue_asks_for_more_prefill_only_while_decode_has_room(sequences, p
     add_worker(dispatcher, "decode-0", sequences=sequences)
     for index in range(3):
         route_of(dispatcher, make_job([index] * 10))
-    assert dispatcher.queued_prompt_tokens(0) == prompts_counted * (10 * PAGE + 1)
+    backlog = queued_prompt_tokens(dispatcher, 0)
+    assert (sum(backlog), backlog.decode) == (prompts_counted * (10 * PAGE + 1), 1)
 
 
 @given(*[st.lists(st.integers(0, 2**31 - 1), min_size=least, max_size=40) for least in (1, 0)])

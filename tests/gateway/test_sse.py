@@ -18,7 +18,7 @@ async def test_each_stream_gets_its_own_events_in_order_and_a_slow_one_delays_no
 
     async def handle(request):
         name = request.match_info["name"].encode()
-        async with event_stream(request, "id") as response:
+        async with event_stream(request) as response:
             write = outbox.writer(request, response)
             write(name + b" first\n")
             await has_read.wait()

@@ -139,3 +139,27 @@ def test_a_folder_with_only_a_vocabulary_and_merges_is_read_as_transformers_read
     transformers.Qwen2Config().save_pretrained(tmp_path)
     expected = transformers.AutoTokenizer.from_pretrained(tmp_path).encode("The quick fox")
     assert ModelTokenizer(tmp_path).encode("The quick fox") == expected
+
+
+@pytest.mark.parametrize("unit", ["a1.b2,", "😀", " "])
+def test_text_far_past_a_limit_is_refused_after_work_that_follows_the_limit(tokenizers, unit):
+    ours, _ = tokenizers
+    with pytest.raises(ApiError, match="maximum context length is 50000") as error:
+        ours.encode(unit * 2_000_000, limit=50_000)
+    assert int(str(error.value).split()[3]) < 200_000  # the tokens that it had made by then
+
+
+def test_text_that_fits_is_never_refused_by_counting_it_in_pieces(tokenizers, monkeypatch):
+    ours, theirs = tokenizers
+    monkeypatch.setattr("kvrelay_gateway.formats.tokenizer.MAX_OVERSHOOT", 0)
+    expected = theirs.encode(text := "assistant ab " * 20_000)
+    assert ours.encode(text, limit=len(expected)) == expected
+
+
+def test_the_class_that_a_config_names_does_not_override_tokenizer_json(tmp_path):
+    (written := byte_level_tokenizer()).save_pretrained(tmp_path)
+    path = tmp_path / "tokenizer_config.json"
+    named = {"tokenizer_class": "LlamaTokenizerFast", "legacy": True}
+    path.write_text(json.dumps(json.loads(path.read_text()) | named))
+    (tmp_path / "tekken.json").write_text("{}")
+    assert ModelTokenizer(tmp_path).encode("a lazy  dog") == written.encode("a lazy  dog")

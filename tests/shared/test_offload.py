@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from kvrelay.engine import host_memory
 from kvrelay.kvcache.hashing import count_held, page_hashes, token_array
+from kvrelay.kvcache.manager import CacheManager
 from kvrelay.kvcache.offload import OffloadingCache
 from kvrelay.protocol.messages import FetchFailed, Holder
 from tests.support.engines import Pair
@@ -39,10 +40,12 @@ def test_both_tiers_hold_the_right_content_every_parent_and_what_they_report(num
     cache = OffloadingCache(6, num_slots, store)
     for path, restores in uses:
         paths.append(names := page_hashes(b"", token_array(path), 1))
-        lease = cache.acquire(names)
-        cache.grow(lease, len(names) - len(lease.pages))
         if restores:
-            cache.restore(lease, names)
+            lease, _ = CacheManager(cache).allocate(names, len(names), 0)
+            assert lease.num_published == count_held(names, reported)  # no hit evicts itself
+        else:
+            lease = cache.acquire(names)
+            cache.grow(lease, len(names) - len(lease.pages))
         known = lease.num_published
         store.pool.update(zip(lease.pages[known:], names[known:], strict=True))
         cache.publish(lease, names)

@@ -161,3 +161,15 @@ def test_a_stream_gets_a_token_in_every_step_of_a_long_prompt():
             (stream, 1),
             (long, 7),
         ]
+
+
+def test_tenants_share_a_step_and_the_one_with_most_pages_is_preempted():
+    simulation = Simulation(pages=30, step_tokens=16)
+    long, other_long, short = (
+        simulation.add([n] * size, 60) for n, size in enumerate((40, 40, 12))
+    )
+    short.tenant = "another"
+    assert [(x.sequence, x.end) for x in simulation.scheduler.plan()] == [(long, 8), (short, 8)]
+    while not simulation.preempted:
+        simulation.step()
+    assert simulation.preempted == [other_long]

@@ -8,8 +8,10 @@ import pytest
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
+from kvrelay.net.auth import Credentials
 from kvrelay.net.sockets import SocketManager
 from kvrelay.protocol.messages import VERSION, Cancel, PeerGone, encode
+from tests.support.directory import eventually
 
 
 @pytest.fixture
@@ -76,3 +78,16 @@ async def test_a_message_that_arrives_as_a_stranger_leaves_is_not_missed(make, m
     await asyncio.sleep(0.05)  # until the listener waits for more
     socket.create_connection(("127.0.0.1", urlsplit(endpoint).port)).close()
     assert (await at_listener())[1] == Cancel(1)
+
+
+async def test_only_a_refused_handshake_is_warned_of(caplog):
+    listener = SocketManager(lambda *_: None, Credentials(b"secret"))
+    stranger = SocketManager(lambda *_: None, Credentials(b"guess"))
+    endpoint = listener.listen("127.0.0.1")
+    socket.create_connection(("127.0.0.1", urlsplit(endpoint).port)).close()
+    await eventually(lambda: listener.dropped["connection"])
+    assert not caplog.text
+    stranger.send(endpoint, Cancel(0))
+    await eventually(lambda: "no secret" in caplog.text)
+    for each in (listener, stranger):
+        each.close()

@@ -40,9 +40,10 @@ def forks():
 
 
 class Service:
-    def __init__(self, arguments, fault, settings):
+    def __init__(self, arguments, fault, settings, variables=None):
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         environment = {f"KVRELAY_{name}": str(value) for name, value in settings.items()}
+        environment |= variables or {}
         self._process = forks().Process(
             target=role_process.run,
             args=(list(map(str, arguments)), self._log.name, fault, environment),
@@ -91,7 +92,7 @@ class Gateway(Service, Client):
 
     @property
     def url(self):
-        return self.find(r"listens at (http\S+)")[1]
+        return self.find(r'listens at (http[^\s"]+)')[1]
 
     def wait_to_see(self, *workers):
         """Until exactly these are ready."""
@@ -120,7 +121,7 @@ class Gateway(Service, Client):
 class Worker(Service):
     @property
     def id(self):
-        return self.find(r"(\S+) listens at")[1]
+        return self.find(r"([\w-]+) listens at")[1]
 
     @property
     def endpoint(self):
@@ -163,7 +164,8 @@ class Cluster:
     def decode(self, *flags, **more):
         return self._start(Worker, "decode", flags, **more)
 
-    def _start(self, kind, role, flags, model=None, fault=None, **settings):
+    def _start(self, kind, role, flags, model=None, fault=None, variables=None, **settings):
         arguments = [role, model or self._model, "--redis-url", self.redis.url, *flags]
-        self.services.append(kind(arguments, fault, WORKER_DEFAULTS | self._settings | settings))
+        settings = WORKER_DEFAULTS | self._settings | settings
+        self.services.append(kind(arguments, fault, settings, variables))
         return self.services[-1]

@@ -1,9 +1,11 @@
 """Tiny random models of each family, and transformers as the oracle."""
 
 import random
+import shutil
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,6 +45,14 @@ FAMILIES = {
         {"attention_bias": True, "mlp_bias": True, "rope_parameters": LINEAR_ROPE},
     ),
     "mistral": ("Mistral", {"sliding_window": 24}),
+    "mistral-layer-types": (
+        "Mistral",
+        {
+            "sliding_window": 24,
+            "head_dim": 16,
+            "layer_types": ["full_attention", "sliding_attention"],
+        },
+    ),
     "qwen2": ("Qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
     "qwen3": ("Qwen3", {"head_dim": 64, "num_key_value_heads": 3}),
     "granite": ("Granite", GRANITE | {"mlp_bias": True}),
@@ -124,3 +134,14 @@ class TinyModel(Oracle):
         model.save_pretrained(folder, max_shard_size="200KB" if family == "qwen2" else "1GB")
         byte_level_tokenizer().save_pretrained(folder)
         super().__init__(str(folder))
+
+    def edited(self, folder, edit):
+        """Returns the folder of a copy, whose tensors `edit` has changed in place."""
+        shutil.copytree(self.folder, folder, dirs_exist_ok=True)
+        edit(tensors := load_file(f"{self.folder}/model.safetensors"))
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+        return str(folder)
+
+    def fine_tuned(self, folder):
+        name = "model.layers.0.self_attn.v_proj.weight"
+        return Oracle(self.edited(folder, lambda tensors: tensors[name].neg_()))

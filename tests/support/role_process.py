@@ -1,6 +1,7 @@
 """The body of a forked process that runs one `kvrelay` command, perhaps with a fault built in."""
 
 import os
+import resource
 import signal
 import sys
 import threading
@@ -86,3 +87,48 @@ def withholds():
         return lambda frame: (print("withheld a frame", flush=True), released.wait(), then(frame))
 
     Copier.to_frame = lambda copier, data, then, fail: to_frame(copier, data, delay(then), fail)
+
+
+def panics():
+    """A Rust library's panic is a BaseException."""
+
+    def panic(_):
+        raise type("PanicException", (BaseException,), {})
+
+    _on_mark(panic)
+
+
+def has_small_limits():
+    """A gateway's limits are small enough to be reached in a moment."""
+    from kvrelay_gateway import limits
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+    limits.HEADER_SECONDS, limits.STALLED_READER_SECONDS = 2, 8
+    limits.MAX_PROMPT_BYTES, limits.MAX_REPLY_BYTES, limits.MAX_BACKLOG_BYTES = 2**20, 2**22, 2**20
+
+
+def has_full_disk():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+
+
+def rereads_hub():
+    """The hub's client read its variables when the parent of this process imported it."""
+    from huggingface_hub import constants
+
+    constants.ENDPOINT, constants.HF_HUB_CACHE = os.environ["HF_ENDPOINT"], os.environ["HF_HOME"]
+    constants.HUGGINGFACE_CO_URL_TEMPLATE = (
+        constants.ENDPOINT + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+
+
+def computes_prompts_slowly():
+    """A token takes 3 ms, as it does for a real model on CPU."""
+    from kvrelay.engine.runner import ModelRunner
+
+    run_step = ModelRunner.run
+
+    def run_slowly(runner, spans, *more):
+        time.sleep(0.003 * sum(len(span.tokens) for span in spans))
+        return run_step(runner, spans, *more)
+
+    ModelRunner.run = run_slowly

@@ -18,7 +18,8 @@ VENV = Path(__file__).parents[2] / ".venv"
 
 
 def tool(name):
-    if path := shutil.which(name) or shutil.which(name, path=VENV / "tools/bin"):
+    installed = f"{VENV}/tools/bin:{VENV}/tools/valkey/bin"
+    if path := shutil.which(name) or shutil.which(name, path=installed):
         return path
     return _give_up(f"{name} is not installed; see tests/get-tools")
 
@@ -43,14 +44,14 @@ def free_port():
 class RedisServer:
     """It has a URL before it is started, and keeps it when it is started again."""
 
-    def __init__(self, *arguments):
+    def __init__(self, *arguments, program="redis-server"):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.client = redis.Redis.from_url(self.url, protocol=2, retry=None)
         self.process = None
         self._folder = tempfile.TemporaryDirectory()
         where = ["--bind", "127.0.0.1", "--port", str(self.port)]
-        self._command = [tool("redis-server"), *(arguments or ("--save", "")), *where]
+        self._command = [tool(program), *(arguments or ("--save", "")), *where]
 
     def start(self):
         self.process = subprocess.Popen(

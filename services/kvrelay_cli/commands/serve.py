@@ -2,18 +2,20 @@
 
 import asyncio
 import json
+import logging
 import os
 import shlex
 import socket
 import sys
-import tempfile
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from kvrelay.config.worker import WorkerSpec
+from kvrelay.files import temporary_file
 from kvrelay.heap import end_loading
+from kvrelay.logs import Formatter
 from kvrelay.net.addresses import LOOPBACK, bind, join_address
 from kvrelay.net.auth import Credentials
 from kvrelay.options import ClusterOptions, DecodeOptions, EngineOptions, GatewayOptions
@@ -40,27 +42,21 @@ def serve(
 ) -> None:
     gateway, decode = settle_policy(gateway), decode or DecodeOptions()
     if cluster.dry_run:
-        worker = describe_worker("decode", model, gateway.max_model_len, engine, decode)
-        _print_plan(replace(worker, cluster=cluster))
+        _print_plan(
+            describe_worker("decode", model, gateway.max_model_len, engine, decode, cluster)
+        )
         return
     credentials = Credentials(new_secret())  # keeps out the host's other users
     allow_many_connections()
     with (
         bind(gateway.host, gateway.port) as http,
         socket.create_server((LOOPBACK, 0)) as registry,
-        tempfile.TemporaryFile() as tokenizer,
     ):
         import_transformers_without_torch()
-        workers = cluster.prefill + cluster.decode
-        worker = prepare_worker(
-            "decode", model, gateway.max_model_len, engine, decode, workers, cluster
-        )
+        worker = prepare_worker("decode", model, gateway.max_model_len, engine, decode, cluster)
         info = TokenizerInfo.of(load_tokenizer(Path(worker.folder)), worker.model)
-        tokenizer.write(msgspec.json.encode(info))
-        tokenizer.flush()
-        worker = replace(
-            worker, cluster=cluster, credentials=credentials, tokenizer_fd=tokenizer.fileno()
-        )
+        tokenizer = temporary_file(msgspec.json.encode(info))
+        worker = replace(worker, credentials=credentials, tokenizer_fd=tokenizer.fileno())
         name = gateway.served_model_name or model
         directory = f"tcp://{LOOPBACK}:{registry.getsockname()[1]}"
         ready_reader, ready_writer = os.pipe()
@@ -89,6 +85,9 @@ def serve(
 
         can_chat = has_chat_template(Path(worker.folder))
         banner = _banner(_url(http), name, needs_key=bool(gateway.api_key), can_chat=can_chat)
+        if cluster.log_format == "json":
+            ready = {"msg": f"Serving {name} at {_url(http)} (ready)", "levelname": "INFO"}
+            banner = Formatter("kvrelay", "json").format(logging.makeLogRecord(ready))
         supervisor = Supervisor(
             launches, cluster.drain_timeout_seconds, cluster.hang_timeout_seconds, broker
         )

@@ -18,8 +18,8 @@ from kvrelay.config.worker import WorkerSpec
 from kvrelay.directory.embedded import EmbeddedDirectory
 from kvrelay.errors import StartupError
 from kvrelay.heap import begin_loading
+from kvrelay.logs import start_logging
 from kvrelay_cli.launcher.process import run_and_exit, run_service
-from kvrelay_cli.logs import start_logging
 from kvrelay_gateway.spec import GatewaySpec
 
 PULSE = b"\0"
@@ -65,7 +65,7 @@ def _exit_with_launcher() -> None:
 def main() -> None:
     launch = msgspec.json.decode(sys.stdin.buffer.readline(), type=Launch)
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
-    start_logging(launch.name)
+    start_logging(launch.name, launch.spec.cluster.log_level, launch.spec.cluster.log_format)
     begin_loading()
     run_and_exit(_run(launch), _tell_launcher)
 

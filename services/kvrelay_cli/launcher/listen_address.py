@@ -5,8 +5,8 @@ import socket
 import time
 
 from msgspec.structs import replace
-from redis.connection import parse_url
 
+from kvrelay.directory.redis_client import RedisAddress
 from kvrelay.errors import StartupError
 from kvrelay.net.addresses import LOOPBACK, is_loopback
 from kvrelay.options import ListenOptions
@@ -18,12 +18,7 @@ RESOLVE_RETRY_SECONDS = 1.0
 
 
 def redis_host(url: str | None) -> str:
-    if url is None:
-        raise StartupError("--redis-url is required; `kvrelay serve` runs without Redis")
-    try:
-        return str(parse_url(url).get("host", LOOPBACK))
-    except ValueError as error:  # its text could quote a password
-        raise StartupError("--redis-url must be like redis://[:PASSWORD@]HOST:6379/0") from error
+    return RedisAddress.parse(url).hosts[0][0]
 
 
 def place(given: ListenOptions, redis: str, *, has_secret: bool) -> ListenOptions:

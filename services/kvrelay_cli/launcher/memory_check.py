@@ -1,7 +1,6 @@
 """Plans the memory of a command's workers before any download, and refuses what cannot fit."""
 
 import logging
-from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -10,7 +9,7 @@ from kvrelay.config.model import ModelInfo
 from kvrelay.config.worker import WorkerSpec
 from kvrelay.errors import StartupError
 from kvrelay.options import ClusterOptions, EngineOptions
-from kvrelay.worker.memory import GIB, WorkerPlan, installed_bytes, plan_cpu, plan_gpu
+from kvrelay.worker.memory import GIB, WorkerPlan, host_bytes, plan_cpu, plan_gpu
 from kvrelay_cli.launcher.gpu_assignment import (
     assign_gpus,
     has_unusable_gpu,
@@ -19,8 +18,6 @@ from kvrelay_cli.launcher.gpu_assignment import (
 )
 
 logger = logging.getLogger(__name__)
-
-CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class DevicePlan(NamedTuple):
@@ -33,7 +30,9 @@ def plan_memory(worker: WorkerSpec) -> list[DevicePlan]:
     """Plans for the workers that `worker.cluster` counts, or raises StartupError."""
     options, gpus = worker.options, visible_gpus(worker.options)
     if gpus:
-        return _plan_gpus(worker, gpus)
+        devices = _plan_gpus(worker, gpus)
+        _require_caches(worker, 0, 0)
+        return devices
     if options.device == "cuda":
         raise StartupError(f"--device cuda: {why_no_gpu()}, or pass --device cpu")
     if has_unusable_gpu(options):
@@ -86,7 +85,7 @@ def _plan_gpus(worker: WorkerSpec, gpus: list[str]) -> list[DevicePlan]:
 
 
 def _plan_host(worker: WorkerSpec) -> DevicePlan:
-    """Pools take memory only as they fill, so only what can never fit is refused."""
+    """A default pool is sized to fit, so only one that was asked for can be refused."""
     plans = {
         assignment.name: plan_cpu(replace(worker, role=assignment.role, gpu_share=assignment.share))
         for assignment in assign_gpus(worker.cluster, [], 1)
@@ -94,23 +93,27 @@ def _plan_host(worker: WorkerSpec) -> DevicePlan:
     plan, remedy = next(iter(plans.values())), "--quantization"
     if len(plans) > 1 and not worker.cluster.share_memory:
         remedy += " or --share-memory"
-    _require(plan.weight_bytes, _host_bytes(), f"for the weights of {len(plans)} worker(s)", remedy)
-    if worker.options.max_total_tokens:
-        _require(plan.pool_bytes, installed_bytes(), "for a KV pool", "fewer --max-total-tokens")
-    return DevicePlan("CPU", _host_bytes(), plans)
+    _require(plan.weight_bytes, f"for the weights of {len(plans)} worker(s)", remedy)
+    _require_caches(
+        worker, plan.weight_bytes, plan.pool_bytes if worker.options.max_total_tokens else 0
+    )
+    return DevicePlan("CPU", host_bytes(), plans)
 
 
-def _require(needed: float, room: float, purpose: str, remedy: str) -> None:
-    if needed > room:
+def _require_caches(worker: WorkerSpec, weight_bytes: int, pool_bytes: int) -> None:
+    """They take memory only as they fill, and a worker would be killed when they had."""
+    workers = worker.cluster.prefill + worker.cluster.decode
+    needed = weight_bytes + workers * (pool_bytes + worker.options.host_cache_gb * GIB)
+    remedy = "fewer --max-total-tokens or less --host-cache-gb"
+    _require(needed, f"for the full caches of {workers} worker(s)", remedy)
+
+
+def _require(needed: float, purpose: str, remedy: str) -> None:
+    if needed > (room := host_bytes()):
         raise StartupError(
             f"too little memory: {needed / GIB:,.1f} GiB are needed {purpose}, and there are "
             f"{room / GIB:.1f}; try a smaller model, {remedy}"
         )
-
-
-def _host_bytes() -> int:
-    limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
-    return installed_bytes() if limit == "max" else min(installed_bytes(), int(limit))
 
 
 def _gib(nbytes: int) -> str:

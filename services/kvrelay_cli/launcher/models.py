@@ -11,18 +11,22 @@ from kvrelay.errors import StartupError
 from kvrelay.models.registry import read_model_info
 from kvrelay.options import BY_DEVICE, GPU_PAGE_SIZE, ClusterOptions, DecodeOptions, EngineOptions
 from kvrelay.protocol.messages import Role
-from kvrelay.weights.hub import fetch_model
+from kvrelay.weights.hub import commit_of, fetch_model, is_folder
 from kvrelay_cli.launcher.gpu_assignment import visible_gpus
 from kvrelay_cli.launcher.memory_check import plan_memory
 
 logger = logging.getLogger(__name__)
 
+ONE_DECODE_WORKER = ClusterOptions(prefill=0)
+
 
 def prepare_model(
-    model: str, max_model_len: int | None, *, with_weights: bool
+    model: str, max_model_len: int | None, *, with_weights: bool, revision: str | None = None
 ) -> tuple[str, ModelInfo]:
     """The config comes first, so that an unsupported model costs no download of weights."""
-    folder = fetch_model(model, with_weights=False)
+    if revision and is_folder(model):
+        logger.info("--revision is not needed: %s is a folder", model)
+    folder = fetch_model(model, with_weights=False, revision=revision)
     logger.info("reading the config")
     config = read_model_info(folder)
     if (length := max_model_len or config.context_length) > config.context_length:
@@ -30,7 +34,7 @@ def prepare_model(
             f"--max-model-len {length} is more than the model's {config.context_length} positions"
         )
     if with_weights:
-        folder = fetch_model(model, with_weights=True)
+        folder = fetch_model(model, with_weights=True, revision=commit_of(model, folder))
     return str(folder), replace(config, context_length=length)
 
 
@@ -58,16 +62,28 @@ def has_chat_template(folder: Path) -> bool:
 
 
 def describe_worker(
-    role: Role, model: str, max_model_len: int | None, engine: EngineOptions, decode: DecodeOptions
+    role: Role,
+    model: str,
+    max_model_len: int | None,
+    engine: EngineOptions,
+    decode: DecodeOptions,
+    cluster: ClusterOptions,
 ) -> WorkerSpec:
     """Reads the configs, and downloads no weights."""
-    folder, config = prepare_model(model, max_model_len, with_weights=False)
+    revision = cluster.revision
+    folder, config = prepare_model(model, max_model_len, with_weights=False, revision=revision)
     if engine.page_size == BY_DEVICE:
         page_size = GPU_PAGE_SIZE if visible_gpus(engine) else EngineOptions().page_size
         engine = replace(engine, page_size=page_size)
     draft = prepare_draft(decode, config, with_weights=False)
     return WorkerSpec(
-        role=role, folder=folder, model=config, options=engine, decode=decode, draft=draft
+        role=role,
+        folder=folder,
+        model=config,
+        options=engine,
+        decode=decode,
+        draft=draft,
+        cluster=cluster,
     )
 
 
@@ -77,18 +93,13 @@ def prepare_worker(
     max_model_len: int | None,
     engine: EngineOptions,
     decode: DecodeOptions,
-    workers: int = 1,
-    cluster: ClusterOptions | None = None,
+    cluster: ClusterOptions = ONE_DECODE_WORKER,
 ) -> WorkerSpec:
-    """Downloads the weights if the workers on this host fit. The caller says where they run.
-
-    The workers are those of `cluster`, or without one, `workers` of this role.
-    """
-    spec = describe_worker(role, model, max_model_len, engine, decode)
-    prefill = workers if role == "prefill" else 0
-    cluster = cluster or ClusterOptions(prefill=prefill, decode=workers - prefill)
-    plan_memory(replace(spec, cluster=cluster))
+    """Downloads the weights if `cluster`'s workers fit on this host."""
+    spec = describe_worker(role, model, max_model_len, engine, decode, cluster)
+    plan_memory(spec)
     if engine.load_format == "dummy":
         return spec
     draft = prepare_draft(decode, spec.model, with_weights=True)
-    return replace(spec, folder=str(fetch_model(model, with_weights=True)), draft=draft)
+    folder = fetch_model(model, with_weights=True, revision=commit_of(model, spec.folder))
+    return replace(spec, folder=str(folder), draft=draft)

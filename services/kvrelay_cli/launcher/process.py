@@ -11,13 +11,12 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
+from kvrelay.cgroups import quota_threads
 from kvrelay.config.worker import WorkerSpec
-from kvrelay.cores import quota_threads
 from kvrelay.directory import Directory
-from kvrelay.errors import RankLostError, StartupError, WorkerHungError
+from kvrelay.errors import STARTUP_FAILED, RankLostError, StartupError, WorkerHungError
 from kvrelay.options import GatewayOptions
 from kvrelay.tokenizer import import_transformers_without_torch
-from kvrelay_cli.logs import STARTUP_FAILED
 from kvrelay_gateway.spec import GatewaySpec
 
 logger = logging.getLogger(__name__)
@@ -27,6 +26,9 @@ ENVIRONMENT = {
     # torch's threads should spin from one op to the next, but not so long that they starve the
     # compiled kernels' threads, or another worker's.
     "GOMP_SPINCOUNT": "10000",
+    # torch's own products would otherwise keep a compiled copy for each length of prompt.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64",
+    "LRU_CACHE_CAPACITY": "64",
     "TOKENIZERS_PARALLELISM": "false",  # the gateway brings its own threads
     "TRANSFORMERS_VERBOSITY": "error",
 }

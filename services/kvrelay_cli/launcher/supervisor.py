@@ -13,12 +13,11 @@ from contextlib import suppress
 import msgspec
 
 from kvrelay.config.worker import WorkerSpec
-from kvrelay.errors import StartupError
+from kvrelay.errors import STARTUP_FAILED, StartupError
 from kvrelay.options import ClusterOptions
 from kvrelay.sharing.broker import DescriptorBroker
 from kvrelay_cli.launcher.child import PULSE, PULSE_SECONDS, Launch
 from kvrelay_cli.launcher.process import ENVIRONMENT
-from kvrelay_cli.logs import STARTUP_FAILED
 from kvrelay_gateway.spec import GatewaySpec
 
 logger = logging.getLogger(__name__)

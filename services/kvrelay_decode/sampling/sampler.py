@@ -12,10 +12,10 @@ from torch import Tensor
 from kvrelay.device import AsyncHostCopy, upload
 from kvrelay.models.base import Model
 from kvrelay.protocol.messages import Logprob, Sampling
-from kvrelay_decode.faults import RequestFault
+from kvrelay_decode.faults import NOT_FINITE, RequestFault
 from kvrelay_decode.generation import Generation
 from kvrelay_decode.sampling.logprobs import PendingLogprobs
-from kvrelay_decode.sampling.penalties import edit_logits
+from kvrelay_decode.sampling.penalties import TokenCounts, edit_logits
 from kvrelay_decode.sampling.rows import Faults, PendingMasks, Row, run_processors
 from kvrelay_kernels.batch import SamplingBatch
 
@@ -35,6 +35,7 @@ class PendingSamples:
         hidden: Tensor,
         rows: list[Generation],
         previous: Tensor | None,
+        token_counts: TokenCounts,
         lengths: list[int] | None = None,
         masks: PendingMasks | None = None,
     ) -> None:
@@ -46,11 +47,14 @@ class PendingSamples:
         has_logprobs = any(count is not None for count in counts)
         has_processors = any(row.processors for row in rows)
 
-        edited = edit_logits(logits, rows, previous, lengths)
+        # A NaN anywhere in a row makes its peak NaN.
+        self._model_peaks = AsyncHostCopy(logits.amax(dim=1))
+        views = list(map(Row, rows, lengths))
+        edited = edit_logits(logits, views, previous, token_counts)
         if edited is logits and has_logprobs and (masks or has_processors):
             edited = logits.clone()
         if has_processors:
-            self.faults |= run_processors(edited, list(map(Row, rows, lengths)))
+            self.faults |= run_processors(edited, views)
         if masks:
             bits, faults = masks.wait()
             self.faults |= faults
@@ -66,6 +70,9 @@ class PendingSamples:
     def wait(self) -> list[tuple[Generation, int, Logprob | None]]:
         (tokens,) = self._download.wait()
         logprobs = self._logprobs.wait() if self._logprobs else []
+        for row, peak in enumerate(self._model_peaks.wait()[0]):
+            if not math.isfinite(peak):
+                self.faults[row] = RequestFault(NOT_FINITE)
         for row, peak in enumerate(self._peaks.wait()[0] if self._peaks else ()):
             if self.rows[row].processors and not peak > -math.inf:
                 fault = RequestFault("they left no token to choose", "logits_processors")

@@ -39,7 +39,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 )
 # Other servers' own bookkeeping, which has no bearing on a reply.
 IMMATERIAL = {
-    *("user", "metadata", "safety_identifier", "service_tier", "parallel_tool_calls"),
+    *("user", "metadata", "safety_identifier", "parallel_tool_calls"),
     *("prompt_cache_key", "prompt_cache_retention", "rid", "spaces_between_special_tokens"),
 }
 B = TypeVar("B", bound=Struct)

@@ -9,12 +9,11 @@ from aiohttp import web
 
 from kvrelay_gateway.apis.base import Api, Encoder
 from kvrelay_gateway.apis.sse import SSE_WRITER, event_stream
+from kvrelay_gateway.budget import Hold
+from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.limits import SMALL_BYTES
 from kvrelay_gateway.output.events import Event, Finish
 from kvrelay_gateway.output.reply import Reply
-
-# While a client has more than this left to read, each choice's events wait to go as one chunk.
-# SGLang's chunks each repeat all before them, so a chunk for every token could take gigabytes.
-MAX_UNREAD_BYTES = 2**20
 
 
 def json_response(body: Any, status: int = 200) -> web.Response:
@@ -23,42 +22,69 @@ def json_response(body: Any, status: int = 200) -> web.Response:
     )
 
 
-async def send_whole(reply: Reply, encoder: Encoder) -> web.Response:
+async def send_whole(reply: Reply, encoder: Encoder, hold: Hold) -> web.Response:
+    """`hold` grows with the events that are gathered."""
     events: defaultdict[int, list[Event]] = defaultdict(list)
-    await reply.consume(lambda index, latest: events[index].extend(latest))
+    event_bytes = reply.event_bytes
+
+    def gather(index: int, latest: list[Event]) -> None:
+        hold.resize(hold.size + len(latest) * event_bytes)
+        events[index] += latest
+
+    await reply.consume(gather)
     choices = []
     for index in sorted(events):
         choice = encoder.choice(reply, index, events.pop(index))
         choices.append(msgspec.Raw(msgspec.json.encode(choice)))
         await asyncio.sleep(0)  # a large batch with logprobs must not stall other streams
-    response = json_response(encoder.body(reply, choices))
-    response.headers["X-Request-Id"] = reply.id
-    return response
+    return json_response(encoder.body(reply, choices))
 
 
 async def send_stream(
-    request: web.Request, reply: Reply, api: Api, encoder: Encoder
+    request: web.Request, reply: Reply, api: Api, encoder: Encoder, hold: Hold
 ) -> web.StreamResponse:
+    """While the client is behind, each choice's events wait to go as one chunk.
+
+    `hold` covers those, and what is unread. If it cannot grow, the connection is closed, since the
+    client would not get to read an error.
+    """
     sse, transport = request.app[SSE_WRITER], request.transport
-    held: dict[int, list[Event]] = {}
+    unread_bytes = transport.get_write_buffer_size if transport else int
+    waiting: dict[int, list[Event]] = {}
+    num_waiting = 0
+
+    def charge() -> None:
+        try:
+            hold.resize(unread_bytes() + num_waiting * reply.event_bytes)
+        except ApiError:
+            waiting.clear()
+            if transport:
+                transport.abort()
+            raise
 
     def send(index: int, events: list[Event]) -> None:
-        if index in held:
-            held[index] += events
-            events = held.pop(index)
-        is_behind = transport and transport.get_write_buffer_size() > MAX_UNREAD_BYTES
+        nonlocal num_waiting
+        if index in waiting:
+            num_waiting -= len(waiting[index])
+            waiting[index] += events
+            events = waiting.pop(index)
+        is_behind = unread_bytes() > SMALL_BYTES
         if is_behind and type(events[-1]) is not Finish:
-            held[index] = events
+            waiting[index] = events
+            num_waiting += len(events)
         else:
             write(encoder.chunk(reply, index, events))
+        if is_behind or hold.size:
+            charge()
 
-    async with event_stream(request, reply.id, api.error) as response:
+    async with event_stream(request, api.error) as response:
         write = sse.writer(request, response)
         try:
             await reply.consume(send)
             write(encoder.closing_chunk(reply))
         finally:
-            for index, events in held.items():
+            for index, events in waiting.items():
                 write(encoder.chunk(reply, index, events))
             sse.flush()
+        charge()
     return response

@@ -58,10 +58,10 @@ SSE_WRITER = web.AppKey("sse_writer", SseWriter)
 
 @asynccontextmanager
 async def event_stream(
-    request: web.Request, id: str, describe: Callable[[ApiError], object] = ApiError.body
+    request: web.Request, describe: Callable[[ApiError], object] = ApiError.body
 ) -> AsyncIterator[web.StreamResponse]:
     """An ApiError in the block becomes the stream's last event."""
-    response = web.StreamResponse(headers=EVENT_STREAM_HEADERS | {"X-Request-Id": id})
+    response = web.StreamResponse(headers=EVENT_STREAM_HEADERS)
     if request.version < HttpVersion11:  # only closing can end it, whatever the client asked for
         response.force_close()
     with suppress(ConnectionError):  # the client has left, as the block below will find too

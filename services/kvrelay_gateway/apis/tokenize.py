@@ -4,6 +4,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from kvrelay_gateway import limits
 from kvrelay_gateway.apis.base import Json
 from kvrelay_gateway.apis.body import parse_body, pick
 from kvrelay_gateway.errors import bad_field
@@ -35,17 +36,25 @@ def tokenize(inputs: InputProcessor, raw: bytes) -> Json:
     inputs.check_model(body.model)
     if (body.prompt is None) == (body.messages is None):
         raise bad_field("prompt", "give either prompt or messages")
+    limit, with_special = _limit(inputs), body.add_special_tokens
     if body.prompt is None:
-        tokens = inputs.prompts.render(pick(Conversation, body))
+        tokens = inputs.prompts.render(pick(Conversation, body), limit)
         if pictures := inputs.images.read("messages", images_in(body.messages)):
             tokens, _ = place_pictures("messages", tokens, inputs.config.image_token, pictures)
     else:
-        tokens = inputs.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+        tokens = inputs.tokenizer.encode(body.prompt, add_special_tokens=with_special, limit=limit)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": inputs.config.context_length}
 
 
 def detokenize(inputs: InputProcessor, raw: bytes) -> Json:
     body = parse_body(raw, DetokenizeBody)
     inputs.check_model(body.model)
+    if len(body.tokens) > (limit := _limit(inputs)):
+        raise bad_field("tokens", f"may be at most {limit}")
     check_token_ids("tokens", body.tokens, inputs.config.vocab_size)
     return {"prompt": inputs.tokenizer.decode(body.tokens)}
+
+
+def _limit(inputs: InputProcessor) -> int:
+    """It is more than the context, since clients count a text to learn that it is too long."""
+    return max(2 * inputs.config.context_length, limits.MIN_TOKENIZE_LIMIT)

@@ -2,7 +2,7 @@
 
 1. `submit` queues a request's jobs. Each is sent to a decode worker once there is room.
 2. Its updates go to its listener, and it keeps its tokens.
-3. If the worker is lost, the job is sent to another with those tokens, and goes on from there.
+3. If it is preempted, or its worker is lost, it is sent again with those tokens, and goes on.
 4. It ends with a finish reason, an error, or `cancel`.
 """
 
@@ -18,11 +18,13 @@ from msgspec.structs import replace
 from kvrelay.net.auth import NO_SECRET, Credentials
 from kvrelay.options import ClusterOptions, GatewayOptions
 from kvrelay.protocol.messages import Cancel, Fingerprint, PromptReport, Updates
+from kvrelay_gateway.budget import fits
 from kvrelay_gateway.cluster.metrics import GatewayMetrics
 from kvrelay_gateway.cluster.registry import TICK_SECONDS, WorkerRegistry
 from kvrelay_gateway.errors import ApiError, bad_field
 from kvrelay_gateway.scheduling.dispatcher import Dispatcher
 from kvrelay_gateway.scheduling.job import Job, JobState
+from kvrelay_gateway.scheduling.versions import ready_versions
 from kvrelay_gateway.scheduling.workers import WorkerView
 
 logger = logging.getLogger(__name__)
@@ -37,7 +39,7 @@ CLEARING_TOKENS = 16  # from one worker, after which earlier deaths are not held
 class ServedModel(NamedTuple):
     """It holds what only the workers know about the model."""
 
-    fingerprint: Fingerprint
+    fingerprint: Fingerprint  # of the newest version
     pool_tokens: int  # the longest sequence that the smallest decode worker takes
     processors: frozenset[str] = frozenset()
 
@@ -54,6 +56,7 @@ class Cluster:
         self.dispatcher = Dispatcher(
             options.scheduling_policy, options.max_overtake_seconds, options.fetch_cost
         )
+        self.dispatcher.on_preempt = self._on_preempt
         patience = expected.heartbeat_timeout_seconds
         self.registry = WorkerRegistry(self.dispatcher, self, credentials, patience, config_digest)
         self.metrics = GatewayMetrics(self.dispatcher)
@@ -71,20 +74,23 @@ class Cluster:
     def model(self) -> ServedModel | None:
         return self._model
 
-    def check_open(self) -> ServedModel:
+    def check_open(self, tenant: str) -> ServedModel:
         """Raises the error that a new request would get now, if any."""
         if self._model is None:
             raise ApiError(503, "the model is still loading; poll /ready")
         if error := self._outage_error():
             raise error
-        if self.dispatcher.num_waiting >= (limit := self._options.max_queued_requests):
+        limit = self._options.max_queued_requests
+        if self.dispatcher.num_waiting >= limit and not fits(
+            self.dispatcher.waiting_by_tenant(), tenant, 1, limit
+        ):
             raise ApiError(
                 429, f"the queue is full, with {limit} requests waiting", code="queue_full"
             )
         return self._model
 
     def submit(self, jobs: list[Job]) -> None:
-        self.check_open()
+        self.check_open(jobs[0].tenant)
         now = time.monotonic()
         for job in jobs:
             job.arrived_at, self._jobs[job.id] = now, job
@@ -111,17 +117,19 @@ class Cluster:
             while True:
                 await asyncio.sleep(TICK_SECONDS)
                 self.registry.tick()
-                if not self.dispatcher.has_orphans:  # a reply must not change models midway
-                    self.registry.release_fingerprint()
                 if error := self._outage_error():
                     self.fail_all(error)
+                if self._options.has_tenants:
+                    self.dispatcher.yield_to_other_gateways()
                 self._dispatch()
+                self._give_up_on_stranded()
+                self.registry.retire_versions({x.pin.fingerprint for x in self.dispatcher.stranded})
                 self._fit_to_smaller_workers()
         finally:
             self.registry.close()
 
-    def on_worker_ready(self, fingerprint: Fingerprint) -> None:
-        self._measure_pools(fingerprint)
+    def on_worker_ready(self) -> None:
+        self._measure_pools()
         decodes, prefills = self.dispatcher.ready("decode"), self.dispatcher.ready("prefill")
         is_whole = len(decodes) >= self._expected.decode and len(prefills) >= self._expected.prefill
         if is_whole and not self._has_been_whole:
@@ -130,8 +138,7 @@ class Cluster:
         self._dispatch()
 
     def on_worker_lost(self, worker: WorkerView, orphans: list[Job]) -> None:
-        if self._model:
-            self._measure_pools(self._model.fingerprint)
+        self._measure_pools()
         for job in orphans:
             job.resumes += 1
             job.fruitless_resumes += worker.status.state != "draining"
@@ -176,6 +183,13 @@ class Cluster:
         if has_made_room:
             self._dispatch()
 
+    def _on_preempt(self, job: Job, worker: WorkerView) -> None:
+        self.registry.send(worker, Cancel(job.id))
+        del self._jobs[job.id]
+        job.renew_id()
+        self._jobs[job.id] = job
+        self.metrics.preemptions.inc()
+
     def _clear_if_fruitful(self, job: Job) -> None:
         if len(job.output) - job.output_at_dispatch >= CLEARING_TOKENS:
             job.fruitless_resumes = 0
@@ -198,25 +212,39 @@ class Cluster:
         self.dispatcher.on_prompt_done(job)
         job.score_from = None
 
-    def _measure_pools(self, fingerprint: Fingerprint) -> None:
-        if decodes := self.dispatcher.ready("decode"):
-            shortest = min(each.max_length(fingerprint.page_size) for each in decodes)
+    def _measure_pools(self) -> None:
+        if newest := next(iter(ready_versions(self.dispatcher.workers.values())), None):
+            decodes = self.dispatcher.ready("decode")
+            shortest = min(each.max_length(newest.page_size) for each in decodes)
             offered = (name for each in decodes for name in each.status.processors)
-            self._model = ServedModel(fingerprint, shortest, frozenset(offered))
+            self._model = ServedModel(newest, shortest, frozenset(offered))
 
     def _fit_to_smaller_workers(self) -> None:
-        """A job that was sized for workers that have left would block the queue for ever."""
-        decodes = self.dispatcher.ready("decode")
-        while decodes and (job := self.dispatcher.next_job(time.monotonic())):
-            longest = max(each.max_length(job.page_size) for each in decodes)
-            if job.max_length <= longest:
-                return
-            if job.length < longest:
-                job.sampling = replace(job.sampling, max_tokens=longest - len(job.prompt))
-            else:
-                left = f"the decode workers that are left hold only {longest} tokens"
-                self._fail(job, ApiError(503, f"{left}, and this request has {job.length}"))
+        """A job that was sized for workers that have left would block its queue for ever."""
+        while any(map(self._fit, self.dispatcher.next_jobs(time.monotonic()))):
             self._dispatch()
+
+    def _fit(self, job: Job) -> bool:
+        """Returns whether it had to shorten or fail the job."""
+        decodes = self.dispatcher.ready("decode")
+        if job.pin.holders:
+            decodes = [each for each in decodes if each.status.fingerprint == job.pin.fingerprint]
+        longest = max((each.max_length(job.page_size) for each in decodes), default=job.max_length)
+        if job.max_length <= longest:
+            return False
+        if job.length < longest:
+            job.sampling = replace(job.sampling, max_tokens=longest - len(job.prompt))
+        else:
+            left = f"the decode workers that are left hold only {longest} tokens"
+            self._fail(job, ApiError(503, f"{left}, and this request has {job.length}"))
+        return True
+
+    def _give_up_on_stranded(self) -> None:
+        now, timeout = time.monotonic(), self._options.resume_timeout_seconds
+        for job, since in list(self.dispatcher.stranded.items()):
+            if now - since > timeout:
+                problem = f"no decode worker has been ready for {timeout:g} s"
+                self._fail(job, ApiError(503, f"{problem} with the weights that began this reply"))
 
     def _outage_error(self) -> ApiError | None:
         now, timeout = time.monotonic(), self._options.resume_timeout_seconds
@@ -234,7 +262,6 @@ class Cluster:
                 job.dispatched_at = now
                 self.metrics.queue_time.observe(now - job.arrived_at)
             job.decode_worker = route.decode.info.id
-            job.output_at_dispatch = len(job.output)
             self.registry.send(route.decode, route.message(job, is_preencoded=True))
 
     def _fail(self, job: Job, error: ApiError) -> None:

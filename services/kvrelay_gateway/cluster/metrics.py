@@ -13,6 +13,7 @@ from prometheus_client.utils import floatToGoString
 
 from kvrelay.metrics import SECONDS_BUCKETS
 from kvrelay.protocol.messages import HitSource, PromptReport, Role, WorkerState
+from kvrelay_gateway.scheduling.backlog import queued_prompt_tokens
 from kvrelay_gateway.scheduling.dispatcher import Dispatcher
 from kvrelay_gateway.scheduling.workers import pool_use
 
@@ -60,6 +61,7 @@ class GatewayMetrics:
         self.token_gap = self._seconds("token_gap", "Between a choice's tokens")
         self.queue_time = self._seconds("queue", "From arrival to dispatch")
         self.requests = self._counter("requests", "Accepted requests, by their end", "outcome")
+        self.responses = self._counter("http_requests", "All requests", "route", "status")
         self.output_tokens = self._counter("output_tokens", "Tokens generated")
         self.shortcuts = {
             name: self._counter(name, meaning)
@@ -70,6 +72,7 @@ class GatewayMetrics:
             }.items()
         }
         self.resumes = self._counter("resumes", "Choices moved off a lost decode worker")
+        self.preemptions = self._counter("preemptions", "Choices paused for another key's share")
         self._prompt_tokens = self._counter(
             "prompt_tokens", "Each choice's prompt tokens, by where their KV came from", "source"
         )
@@ -90,10 +93,16 @@ class GatewayMetrics:
         yield GaugeMetricFamily(
             "kvrelay_waiting_requests", "Choices in the queue", dispatcher.num_waiting
         )
+        backlog = queued_prompt_tokens(dispatcher, time.monotonic())
         yield GaugeMetricFamily(
             "kvrelay_queued_prompt_tokens",
-            "Uncached prompt tokens that wait to be computed; scale prefill on it",
-            dispatcher.queued_prompt_tokens(time.monotonic()),
+            "Uncached prompt tokens that a prefill worker could take; scale prefill on it",
+            backlog.prefill,
+        )
+        yield GaugeMetricFamily(
+            "kvrelay_decode_queued_prompt_tokens",
+            "Uncached prompt tokens that decode workers compute themselves; scale decode on it",
+            backlog.decode,
         )
         yield GaugeMetricFamily(
             "kvrelay_decode_kv_use_ratio",

@@ -2,15 +2,19 @@
 
 1. The directory introduces a worker, and the gateway says `Hello`.
 2. With its first heartbeat it joins the dispatcher's workers, and its cache is mirrored.
-3. Once it has loaded, its fingerprint must be the cluster's, or it is refused.
+3. Once it has loaded, its fingerprint must be one of the cluster's, or differ from them only in
+   its weights and its label. Otherwise it is refused.
 4. It is dropped when its connection closes or its heartbeats stop. It may be introduced again.
 """
 
 import asyncio
 import logging
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from kvrelay.net.auth import Credentials
 from kvrelay.net.sockets import SocketManager
@@ -29,6 +33,7 @@ from kvrelay.protocol.messages import (
     Status,
     Updates,
 )
+from kvrelay_gateway.cluster.history import WorkerHistory
 from kvrelay_gateway.scheduling.dispatcher import Dispatcher
 from kvrelay_gateway.scheduling.job import Job
 from kvrelay_gateway.scheduling.workers import WorkerView
@@ -37,11 +42,11 @@ logger = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.25
 MAX_REMEMBERED = 4096
-ELDER_TICKS = 4  # how long a gateway with no fingerprint yet waits to hear from older workers
+ELDER_TICKS = 4  # how long a new fingerprint waits for older workers to be heard
 
 
 class Events(Protocol):
-    def on_worker_ready(self, fingerprint: Fingerprint) -> None: ...
+    def on_worker_ready(self) -> None: ...
 
     def on_worker_lost(self, worker: WorkerView, orphans: list[Job]) -> None: ...
 
@@ -67,11 +72,12 @@ class WorkerRegistry:
         patience: float,
         config_digest: str | None = None,
     ) -> None:
+        self.history = WorkerHistory()
         self._dispatcher, self._events, self._patience = dispatcher, events, patience
         self._config_digest = config_digest
         self._sockets = SocketManager(self._receive, credentials, patience)
         self._contacts: dict[str, _Contact] = {}  # by endpoint
-        self._fingerprint: Fingerprint | None = None
+        self._versions: set[Fingerprint] = set()
         self._last_dropped: dict[str, str] = {}  # ids by endpoint, so that each is logged once
 
     def send(self, worker: WorkerView, message: Message) -> None:
@@ -116,11 +122,11 @@ class WorkerRegistry:
                 contact.reported = load
                 self.send(contact.worker, Booked(load))
 
-    def release_fingerprint(self) -> None:
-        """Lets other weights take over, once no worker is left that runs the present ones."""
-        workers = self._dispatcher.workers.values()
-        if self._fingerprint and not any(each.status.fingerprint for each in workers):
-            self._fingerprint = None
+    def retire_versions(self, awaited: Collection[Fingerprint | None]) -> None:
+        """Lets other weights take the place of those that no worker runs and no reply awaits."""
+        running = (each.status.fingerprint for each in self._dispatcher.workers.values())
+        if retired := self._versions.difference(running, awaited):
+            self._versions -= retired
             for contact in [each for each in self._contacts.values() if each.is_refused]:
                 self._drop(contact, "to be met again")
 
@@ -145,21 +151,31 @@ class WorkerRegistry:
         contact.is_heard = True
         self._dispatcher.workers[worker.info.endpoint] = worker
         if worker.status.fingerprint or not status.fingerprint:
+            if worker.is_ready and status.state == "draining":
+                self.history.record("draining", worker.info)
             worker.status = status
         elif differences := self._differences(status.fingerprint):
             self._refuse(contact, f"it runs another model: {differences}")
-        elif self._fingerprint or self._is_eldest(contact):
-            self._fingerprint, worker.status = status.fingerprint, status
-            logger.info("%s is %s", worker.info.id, status.state)
-            self._events.on_worker_ready(status.fingerprint)
+        elif status.fingerprint in self._versions or self._is_eldest(contact):
+            self._versions.add(status.fingerprint)
+            worker.status = status
+            logger.info("%s is %s, with %s", worker.info.id, status.state, status.fingerprint.name)
+            self.history.record_ready(worker.info)
+            self._events.on_worker_ready()
 
-    def _differences(self, fingerprint: Fingerprint) -> str:
-        if self._config_digest not in (None, fingerprint.config):
-            return f"config {fingerprint.config} against the gateway's {self._config_digest}"
-        return fingerprint.differences(self._fingerprint or fingerprint)
+    def _differences(self, new: Fingerprint) -> str:
+        if self._config_digest not in (None, new.config):
+            return f"config {new.config} against the gateway's {self._config_digest}"
+        for known in () if new in self._versions else self._versions:
+            if new.version and new.version != known.version:
+                known = replace(known, weights=new.weights, version=new.version)
+            if differences := new.differences(known):
+                remedy = "; to roll out other weights, give them a new --weight-version"
+                return differences + (remedy if new.weights != known.weights else "")
+        return ""
 
     def _is_eldest(self, contact: _Contact) -> bool:
-        """The eldest ready worker sets the fingerprint, so that all gateways choose alike."""
+        """The eldest ready worker sets the standard, so that all gateways choose alike."""
         started_at = contact.worker.info.started_at
         return all(
             each.is_heard
@@ -171,6 +187,7 @@ class WorkerRegistry:
     def _refuse(self, contact: _Contact, why: str) -> None:
         logger.warning("refused %s: %s", contact.worker.info.id, why)
         contact.is_refused = True
+        self.history.record("refused", contact.worker.info, why)
         self._dispatcher.remove_worker(contact.worker)
         self.send(contact.worker, Refuse(why))
 
@@ -190,4 +207,5 @@ class WorkerRegistry:
             has_drained = worker.status.state == "draining" and not worker.jobs
             level = logging.INFO if has_drained else logging.WARNING
             logger.log(level, "dropped %s: %s", worker.info.id, "drained" if has_drained else why)
+            self.history.record("drained" if has_drained else "lost", worker.info, why)
             self._events.on_worker_lost(worker, self._dispatcher.remove_worker(worker))

@@ -1,12 +1,14 @@
 """All that the page draws, in one reply of bounded size."""
 
 import heapq
+import time
 from collections import defaultdict
 from statistics import median_low
 from typing import Any, get_args
 
 from kvrelay import __version__
 from kvrelay.protocol.messages import Role
+from kvrelay_gateway.cluster.history import WorkerEvent
 from kvrelay_gateway.cluster.jobs import Cluster
 from kvrelay_gateway.dashboard.history import History
 from kvrelay_gateway.dashboard.pressure import advise
@@ -19,6 +21,7 @@ Json = dict[str, Any]
 
 MAX_WORKERS = 16  # listed for each role
 STEADY_SAMPLES = 10  # advice goes by their median, so that one burst changes nothing
+MISSED_SECONDS = 300  # after which a worker that left is taken to have been scaled away
 
 
 class Dashboard:
@@ -49,6 +52,8 @@ class Dashboard:
             "waiting": dispatcher.num_waiting,
             "running": len(dispatcher.routes),
             "advice": advise(pressure["prefill"], pressure["decode"], has_decode=has_decode),
+            "events": list(reversed(self._cluster.registry.history.events)),
+            "trouble": self._trouble(workers),
             "signals": self.history.signals,
             "roles": {
                 role: _role([each for each in workers if each.info.role == role], pressure[role])
@@ -57,6 +62,14 @@ class Dashboard:
             "history": list(self.history.samples),
             "tree": draw_tree(self.trails(api_key).latest(), dispatcher.held, workers, page_size),
         }
+
+    def _trouble(self, workers: list[WorkerView]) -> WorkerEvent | None:
+        """Returns the latest event that the banner should still show."""
+        history = self._cluster.registry.history
+        draining = {each.info.id for each in workers if each.status.state == "draining"}
+        current = [x for x in history.events if x.kind == "draining" and x.id in draining]
+        current += [x for x in history.vacancies() if time.time() - x.at < MISSED_SECONDS]
+        return max(current, key=lambda event: event.at, default=None)
 
 
 def _role(workers: list[WorkerView], pressure: float) -> Json:

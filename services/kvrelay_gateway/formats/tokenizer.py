@@ -6,16 +6,23 @@ import secrets
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
 from tokenizers import AddedToken, Tokenizer
 
 from kvrelay.config.model import ModelInfo
+from kvrelay.errors import StartupError
 from kvrelay.markers import THINK_OPEN
 from kvrelay.tokenizer import TokenizerInfo, load_processor, load_tokenizer
-from kvrelay_gateway.errors import bad_field
+from kvrelay_gateway.errors import ApiError, bad_field, too_long
 from kvrelay_gateway.formats.vocabulary import Vocabulary
 
 # Stands for an image in a message's text, until the template is given parts. No user knows it.
 IMAGE_MARK = secrets.token_hex(16)
+# Tokenizing takes about 300 bytes of memory for each token. Text that could make this many times
+# more tokens than are allowed is first counted in pieces, and refused as soon as it is too long.
+MAX_OVERSHOOT = 4
+PIECE_CHARS = 2**15
+TOKENS_ADDED_BY_A_CUT = 64  # at most, to a word that lies across two pieces
 
 
 class ModelTokenizer:
@@ -29,18 +36,23 @@ class ModelTokenizer:
         self.can_think = THINK_OPEN in str(self._hf.chat_template)
         self.vocabulary = Vocabulary(self._backend)
         self.eos_token: int | None = self._hf.eos_token_id
-        self.max_token_chars: int = max(map(len, self._backend.get_vocab()))
         self._control = _ControlTokens(self._backend)
         # These would steer transformers itself, up to running a template of the client's.
         self._reserved = {*inspect.signature(self._hf.apply_chat_template).parameters}
         self._reserved |= {"messages", "conversations", "self"}
+        self._check_template(folder)
 
     def info(self, config: ModelInfo) -> TokenizerInfo:
         return TokenizerInfo.of(self._hf, config)
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """Encodes a raw prompt, in which control tokens are meant as such."""
-        return _encode(self._backend, text, add_special_tokens)
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, limit: int | None = None
+    ) -> list[int]:
+        """Encodes a raw prompt, in which control tokens are meant as such.
+
+        Text that is far longer than `limit` tokens is refused, at a cost that follows the limit.
+        """
+        return _encode(self._backend, text, add_special_tokens, limit)
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._backend.decode_batch([tokens], skip_special_tokens=False)[0])
@@ -54,6 +66,7 @@ class ModelTokenizer:
         reply_start: str = "",
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        limit: int | None = None,
     ) -> list[int]:
         """Only the template can write control tokens: in a message, their spelling is text."""
         if not self.has_chat_template:
@@ -76,7 +89,18 @@ class ModelTokenizer:
             raise bad_field(
                 "messages", f"the model's chat template refused them: {error}"
             ) from error
-        return self._control.encode(rendered + self._control.hide(reply_start))
+        return self._control.encode(rendered + self._control.hide(reply_start), limit)
+
+    def _check_template(self, folder: Path) -> None:
+        """A template may refuse some conversations, but one that does not parse refuses all."""
+        try:
+            self.encode_chat([{"role": "user", "content": "Hello"}], {})
+        except ApiError as error:
+            if isinstance(cause := error.__cause__, TemplateSyntaxError):
+                raise StartupError(
+                    f"the chat template in {folder} does not parse, and may be cut short: "
+                    f"line {cause.lineno}: {cause.message}"
+                ) from cause
 
 
 def _as_parts(content: str) -> list[dict[str, str]]:
@@ -89,7 +113,16 @@ def _as_parts(content: str) -> list[dict[str, str]]:
     return [*parts, {"type": "text", "text": last}]
 
 
-def _encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+def _encode(
+    tokenizer: Tokenizer, text: str, add_special_tokens: bool, limit: int | None
+) -> list[int]:
+    if limit and len(text.encode()) > MAX_OVERSHOOT * limit:
+        count = 0
+        for start in range(0, len(text), PIECE_CHARS):
+            piece = text[start : start + PIECE_CHARS]
+            count += len(_encode(tokenizer, piece, False, None)) - TOKENS_ADDED_BY_A_CUT
+            if count > limit:
+                raise too_long("prompt", f"more than {count}", limit)
     # Unlike `encode`, the batch form releases the GIL.
     return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
@@ -142,9 +175,9 @@ class _ControlTokens:
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         return value
 
-    def encode(self, rendered: str) -> list[int]:
+    def encode(self, rendered: str, limit: int | None) -> list[int]:
         if not self._any_hidden.search(rendered):
-            return _encode(self._plain, rendered, False)
+            return _encode(self._plain, rendered, False, limit)
         text = self._any_control.sub(lambda match: self._alias[match[0]], rendered)
         text = self._any_hidden.sub(lambda match: self._spelling[match[0]], text)
-        return [self._real_id.get(id, id) for id in _encode(self._aliased, text, False)]
+        return [self._real_id.get(id, id) for id in _encode(self._aliased, text, False, limit)]

@@ -19,26 +19,33 @@ from kvrelay.protocol.messages import ProcessorCall, Sampling
 from kvrelay.tokenizer import end_tokens
 from kvrelay_gateway import limits
 from kvrelay_gateway.cluster.jobs import ServedModel
-from kvrelay_gateway.errors import ApiError, bad_field, renaming_fields
+from kvrelay_gateway.errors import ApiError, bad_field, renaming_fields, too_long
 from kvrelay_gateway.formats.reasoning import Thinking
 from kvrelay_gateway.formats.tokenizer import ModelTokenizer
 from kvrelay_gateway.formats.tool_calls import CallRules
 from kvrelay_gateway.input.images.reader import ImageReader
 from kvrelay_gateway.input.messages import Conversation
-from kvrelay_gateway.input.prompts import TOO_LONG, Prompt, PromptReader, check_token_ids
+from kvrelay_gateway.input.prompts import Prompt, PromptReader, check_token_ids
 from kvrelay_gateway.input.request import Request, SamplingParams
 from kvrelay_gateway.input.structured.sources import GrammarSource, frame_reply
 from kvrelay_gateway.input.tools import plan_tools
-from kvrelay_gateway.scheduling.job import Job
+from kvrelay_gateway.scheduling.job import Job, VersionPin
 
-# Requests may share what is cached if their tenants are equal. None shares nothing.
-Tenant = tuple[str | None, ...] | None
+# Requests may share what is cached if their scopes are equal. None shares nothing.
+CacheScope = tuple[str | None, ...] | None
+
+# Roughly the memory that Python takes for a prompt's token with its part of a page's hash, and
+# for one entry of a dict or of a list of logprobs.
+TOKEN_BYTES = 10
+ENTRY_BYTES = 120
 
 
 @dataclass(frozen=True)
 class Caller:
     served: ServedModel
     api_key: str | None
+    tenant: str = ""
+    traceparent: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +78,19 @@ class ProcessedRequest:
         """A worker alone can check a logits processor's arguments."""
         return bool(self.jobs[0].sampling.processors)
 
+    @property
+    def held_bytes(self) -> int:
+        """Estimates what it holds until its end, images and replies aside."""
+        prompts, sampling = self.jobs[:: self.choices_per_prompt], self.jobs[0].sampling
+        scored = sum(len(job.prompt) - job.score_from for job in self.jobs if job.score_from)
+        entries = scored * ((sampling.top_logprobs or 0) + 1)
+        entries += len(sampling.logit_bias) + len(sampling.stop_tokens)
+        texts = [*(each.echo for each in self.rules), *self.rules[0].stop]
+        texts += [self.grammar.frame, self.grammar.body] * 2 if self.grammar else []
+        total = TOKEN_BYTES * sum(len(job.prompt) for job in prompts) + ENTRY_BYTES * entries
+        arguments = sum(len(call.args_json) for call in sampling.processors)
+        return total + arguments + sum(map(len, filter(None, texts)))
+
     def constrain(self, grammar: str) -> None:
         for job in self.jobs:
             job.sampling = replace(job.sampling, grammar=grammar)
@@ -86,7 +106,7 @@ class InputProcessor:
         self._eos = end_tokens(config, tokenizer.eos_token)
 
     def check_model(self, name: str | None) -> None:
-        if name not in (None, self.name):
+        if name not in (None, self.name, *self.options.model_alias):
             message = f"model: {name!r:.200} is not served here; {self.name!r} is"
             raise ApiError(404, message, param="model", code="model_not_found")
 
@@ -99,10 +119,10 @@ class InputProcessor:
         params, options = request.sampling, self.options
         if params.priority and options.scheduling_policy == "fcfs":
             raise bad_field("priority", "this server takes requests in order of arrival")
-        samplings = self._sampling_of_each_choice(request, caller.served.processors)
+        sampling = self._sampling(request, caller.served.processors)
         key = None if options.share_cache_between_keys else caller.api_key
-        tenant = (key, params.cache_salt) if options.enable_prefix_caching else None
-        prompts = self.prompts.read(request, tenant)
+        scope = (key, params.cache_salt) if options.enable_prefix_caching else None
+        prompts = self.prompts.read(request, scope)
         _check_prompt_logprobs(request, prompts)
 
         grammar = request.constraint
@@ -115,23 +135,21 @@ class InputProcessor:
         )
         if request.is_chat and request.conversation:
             grammar, rules = self._structure_chat(request.conversation, prompts[0], grammar, rules)
+        pin = VersionPin()
         return ProcessedRequest(
             request.id,
             request.stream,
             [
                 job
                 for each in prompts
-                for job in self._jobs(request, each, samplings, caller, tenant)
+                for job in self._jobs(request, each, sampling, caller, scope, pin)
             ],
             params.n,
             [dataclasses.replace(rules, echo=x.echo, score_from=x.score_from) for x in prompts],
             grammar,
         )
 
-    def _sampling_of_each_choice(
-        self, request: Request, offered: Collection[str]
-    ) -> list[Sampling]:
-        """They differ only in seed. One is drawn if none was given, so that a stream can resume."""
+    def _sampling(self, request: Request, offered: Collection[str]) -> Sampling:
         params, vocab_size, context = (
             request.sampling,
             self.config.vocab_size,
@@ -143,7 +161,7 @@ class InputProcessor:
             raise bad_field("logit_bias", "its keys must be token ids") from error
         check_token_ids("logit_bias", logit_bias, vocab_size)
         check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
-        sampling = Sampling(
+        return Sampling(
             max_tokens=context if params.max_tokens is None else min(params.max_tokens, context),
             min_tokens=min(params.min_tokens, context),
             temperature=params.temperature,
@@ -160,9 +178,6 @@ class InputProcessor:
             top_logprobs=request.top_logprobs,
             processors=_processor_calls(params, offered),
         )
-        seed = secrets.randbits(64) if params.seed is None else params.seed
-        digests = (sha256(f"{seed}/{choice}".encode()).digest() for choice in range(params.n))
-        return [replace(sampling, seed=int.from_bytes(digest[:8])) for digest in digests]
 
     def _structure_chat(
         self, chat: Conversation, prompt: Prompt, constraint: GrammarSource | None, rules: TextRules
@@ -183,36 +198,49 @@ class InputProcessor:
         self,
         request: Request,
         prompt: Prompt,
-        samplings: list[Sampling],
+        sampling: Sampling,
         caller: Caller,
-        tenant: Tenant,
+        scope: CacheScope,
+        pin: VersionPin,
     ) -> Iterator[Job]:
         limit, what = min(
             (self.config.context_length, "the context"),
             (caller.served.pool_tokens, "a worker's KV pool (--max-total-tokens) or context"),
         )
-        room, wanted = limit - len(prompt.tokens), samplings[0].max_tokens
+        room, wanted = limit - len(prompt.tokens), sampling.max_tokens
         if room < min(wanted, 1):
-            problem = f"{len(prompt.tokens)} tokens and a reply do not fit {what} of {limit} tokens"
-            raise bad_field("prompt", problem, TOO_LONG)
+            raise too_long("prompt", f"a reply and {len(prompt.tokens)}", limit, what)
 
-        fingerprint = caller.served.fingerprint
+        # The weights are chosen when the job starts, so its hashes leave them out. Versions still
+        # share no page, since a worker gives its pages only to one with the same fingerprint.
+        fingerprint = replace(caller.served.fingerprint, weights="", version="")
         # With caching off, a random root shares nothing, and all else works as ever.
-        unshared = None if tenant else secrets.token_bytes(16)
-        root = root_hash(fingerprint, *(tenant or ()), unshared)
+        unshared = None if scope else secrets.token_bytes(16)
+        root = root_hash(fingerprint, *(scope or ()), unshared)
         hashes = page_hashes(root, prompt.packed, fingerprint.page_size, prompt.images)
-        for sampling in samplings:
+        for seed in _seeds(request.sampling):
             yield Job(
                 prompt=prompt.packed,
                 root=root,
                 names=hashes,
                 page_size=fingerprint.page_size,
-                sampling=replace(sampling, max_tokens=min(wanted, room)),
+                sampling=replace(sampling, max_tokens=min(wanted, room), seed=seed),
                 score_from=None if prompt.score_from is None else max(1, prompt.score_from),
                 priority=request.sampling.priority,
+                tenant=caller.tenant,
+                can_wait=request.sampling.service_tier == "flex",
+                pin=pin,
+                traceparent=caller.traceparent,
                 images=prompt.images,
                 request_id=request.id,
             )
+
+
+def _seeds(params: SamplingParams) -> Iterator[int]:
+    """Yields one for each choice of a prompt. Every job has one, so that it can be resumed."""
+    seed = secrets.randbits(64) if params.seed is None else params.seed
+    for choice in range(params.n):
+        yield int.from_bytes(sha256(f"{seed}/{choice}".encode()).digest()[:8])
 
 
 def _processor_calls(params: SamplingParams, offered: Collection[str]) -> tuple[ProcessorCall, ...]:

@@ -13,7 +13,7 @@ from kvrelay.config.model import ModelInfo
 from kvrelay.kvcache.hashing import Tokens, common_length
 from kvrelay.protocol.images import Images
 from kvrelay_gateway import limits
-from kvrelay_gateway.errors import bad_field
+from kvrelay_gateway.errors import bad_field, too_long
 from kvrelay_gateway.formats.conversation import ChatFormat
 from kvrelay_gateway.formats.tokenizer import IMAGE_MARK, ModelTokenizer
 from kvrelay_gateway.input.images.reader import ImageReader, place_pictures
@@ -21,7 +21,6 @@ from kvrelay_gateway.input.messages import ChatMessage, ContentPart, Conversatio
 from kvrelay_gateway.input.request import Request
 from kvrelay_gateway.input.tools import past_call, shown_tools
 
-TOO_LONG = "context_length_exceeded"
 MIXED = "mixes token ids with whole prompts"
 
 
@@ -61,8 +60,8 @@ class PromptReader:
         self._config, self._tokenizer, self._images = config, tokenizer, images
         self.chat_format = ChatFormat(tokenizer)
 
-    def read(self, request: Request, tenant: Hashable) -> list[Prompt]:
-        """`tenant` is equal for requests that may share decoded images."""
+    def read(self, request: Request, scope: Hashable) -> list[Prompt]:
+        """`scope` is equal for requests that may share decoded images."""
         given: Iterable[str | list[int]] = request.prompts
         stem = None
         if (
@@ -73,6 +72,7 @@ class PromptReader:
         if request.continuations:
             (text,) = request.prompts
             assert isinstance(text, str)
+            _check_repeated_text(text, request)
             stem = self._tokenize(text, request)
             given = (text + each for each in request.continuations)
 
@@ -85,7 +85,7 @@ class PromptReader:
             # It is checked as it grows, since each may repeat a long text that the body holds once.
             total += len(tokens)
             _check_total(total, request)
-        prompts = self._with_images(bare, request, tenant)
+        prompts = self._with_images(bare, request, scope)
         _check_total(sum(len(each.tokens) for each in prompts), request)
 
         for prompt, without_images in zip(prompts, bare, strict=True):
@@ -97,8 +97,8 @@ class PromptReader:
                 prompt.score_from = request.score_from
         return prompts
 
-    def render(self, conversation: Conversation, reply_start: str = "") -> list[int]:
-        """Puts the messages through the model's template, whether or not they fit the context."""
+    def render(self, conversation: Conversation, limit: int, reply_start: str = "") -> list[int]:
+        """Puts the messages through the model's template. They may come to more than `limit`."""
         variables = conversation.chat_template_kwargs
         limits.check_depth("chat_template_kwargs", variables, limits.MAX_TEMPLATE_KWARGS_DEPTH)
         messages = [_for_template(message) for message in conversation.messages]
@@ -113,17 +113,17 @@ class PromptReader:
             reply_start=reply_start,
             add_generation_prompt=opens_reply,
             continue_final_message=conversation.continue_final_message,
+            limit=limit,
         )
 
     def _tokenize(self, text: str, request: Request) -> list[int]:
-        messages = request.conversation.messages if request.conversation else []
-        self._check_chars("prompt", len(text) + sum(len(_text_of(each)) for each in messages))
+        limit, with_special = self._config.context_length, request.add_special_tokens
         if request.conversation:
-            return self.render(request.conversation, text)
-        return self._tokenizer.encode(text, add_special_tokens=request.add_special_tokens)
+            return self.render(request.conversation, limit, text)
+        return self._tokenizer.encode(text, add_special_tokens=with_special, limit=limit)
 
     def _with_images(
-        self, prompts: list[Prompt], request: Request, tenant: Hashable
+        self, prompts: list[Prompt], request: Request, scope: Hashable
     ) -> list[Prompt]:
         """Without any images, image tokens are tokens like all others."""
         field, groups = "images", request.images
@@ -131,7 +131,7 @@ class PromptReader:
             field, groups = "messages", [images_in(request.conversation.messages)]
         if not any(groups):
             return prompts
-        pictures = iter(self._images.read(field, [*chain.from_iterable(groups)], tenant))
+        pictures = iter(self._images.read(field, [*chain.from_iterable(groups)], scope))
         shares = [[*islice(pictures, len(group))] for group in groups]
         placed = []
         for prompt, share in zip(prompts, cycle(shares)):
@@ -143,22 +143,22 @@ class PromptReader:
             placed.append(prompt)
         return placed
 
-    def _check_chars(self, field: str, count: int) -> None:
-        """Refuses, without tokenizing it, text that no tokenization could fit."""
-        if count > (context := self._config.context_length) * self._tokenizer.max_token_chars:
-            problem = f"{count} characters cannot fit the context of {context} tokens"
-            raise bad_field(field, problem, TOO_LONG)
-
     def _checked(self, field: str, tokens: list[int]) -> Prompt:
         if not tokens:
             raise bad_field(field, "must hold at least one token")
-        if len(tokens) > (context := self._config.context_length):
-            problem = f"{len(tokens)} tokens do not fit the context of {context} tokens"
-            raise bad_field(field, problem, TOO_LONG)
+        if len(tokens) > self._config.context_length:
+            raise too_long(field, len(tokens), self._config.context_length)
         try:
             return Prompt(tokens, _pack_checked(field, tokens, self._config.vocab_size))
         except TypeError as error:
             raise bad_field(field, MIXED) from error
+
+
+def _check_repeated_text(text: str, request: Request) -> None:
+    messages = request.conversation.messages if request.conversation else []
+    chars = len(text) + sum(len(_text_of(each)) for each in messages)
+    if chars * len(request.continuations) > (limit := limits.MAX_TOTAL_PROMPT_CHARS):
+        raise bad_field("continuations", f"times the prompt's characters may be at most {limit}")
 
 
 def _check_total(prompt_tokens: int, request: Request) -> None:

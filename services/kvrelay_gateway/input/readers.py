@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -11,13 +12,13 @@ from typing import TypeVar
 from aiohttp import web
 
 from kvrelay.options import GatewayOptions
+from kvrelay_gateway import limits
+from kvrelay_gateway.budget import Budget, Hold
 from kvrelay_gateway.errors import ApiError
-from kvrelay_gateway.input.images.memory import ImageMemory
 from kvrelay_gateway.limits import MAX_BODY_BYTES
 
 T = TypeVar("T")
 
-BODY_TIMEOUT_SECONDS = 60
 LARGE_BODY_BYTES = 256 * 2**10
 TEXT_THREADS = min(os.cpu_count() or 1, 8)  # the tokenizer releases the GIL
 IMAGE_THREADS = 4
@@ -38,23 +39,30 @@ def is_light(raw: bytes) -> bool:
 
 
 class BodyReaders:
-    """Its threads' results are given out in the order in which the work came."""
+    """No tenant has more work with its threads than they can run, so another's is soon begun."""
 
     def __init__(self, name: str, threads: int) -> None:
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix=name)
-        self._turn = asyncio.Lock()  # which is fair
+        # Locks and semaphores serve their waiters in order.
+        self._places = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(threads))
+        self._turns = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
-    async def run(self, work: Callable[[], T]) -> T:
-        result = asyncio.get_running_loop().run_in_executor(self._threads, work)
+    async def run(self, work: Callable[[], T], tenant: str = "") -> T:
+        """A tenant's results are given out in the order in which its work came."""
+        result = asyncio.ensure_future(self.run_unordered(work, tenant))
         try:
-            async with self._turn:
+            async with self._turns[tenant]:
                 return await result
         finally:
             result.cancel()  # if its client left before its turn
 
-    async def run_here(self, work: Callable[[], T]) -> T:
+    async def run_unordered(self, work: Callable[[], T], tenant: str) -> T:
+        async with self._places[tenant]:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+
+    async def run_here(self, work: Callable[[], T], tenant: str = "") -> T:
         """Runs work that takes less time than handing it to a thread would."""
-        async with self._turn:
+        async with self._turns[tenant]:
             await asyncio.sleep(0)  # so that the streams get a turn between the bodies of a burst
             return work()
 
@@ -63,29 +71,38 @@ class BodyQueue:
     """Sorts bodies by their cost, so that a slow one never stands in front of an ordinary one."""
 
     def __init__(self, takes_images: bool, options: GatewayOptions) -> None:
-        self.image_memory = ImageMemory()
         self._takes_images, self._max_bytes = takes_images, MAX_BODY_BYTES
         if takes_images:
             largest = options.max_image_bytes
             files = max(largest, min(largest * options.max_images, MAX_INLINE_BYTES))
             self._max_bytes += files * 4 // 3
+        self._large_budget, self._small_budget = (
+            Budget(total, f"it is reading {total} bytes of bodies", limits.SMALL_BYTES)
+            for total in (limits.MAX_LARGE_BODIES * self._max_bytes, limits.MAX_ORDINARY_BODY_BYTES)
+        )
         self._small = BodyReaders("input", TEXT_THREADS)
         self._large = BodyReaders("large-input", 1)
-        # An image takes a while to decode and longer to download, so these keep no order.
-        self._with_images = ThreadPoolExecutor(IMAGE_THREADS, thread_name_prefix="image-input")
+        self._with_images = BodyReaders("image-input", IMAGE_THREADS)
 
     async def read(
-        self, request: web.Request, process: Callable[[bytes], T], may_render: bool = True
+        self,
+        request: web.Request,
+        tenant: str,
+        process: Callable[[bytes], T],
+        may_render: bool = True,
     ) -> T:
         """Runs `process` on the body. `may_render` says that it could run the chat template."""
-        raw = await _read_body(request, self._max_bytes)
-        work = partial(process, raw)
-        if self._takes_images and _may_hold_images(raw):
-            with self.image_memory.holding(raw):
-                return await asyncio.get_running_loop().run_in_executor(self._with_images, work)
-        if not may_render and is_light(raw):
-            return await self._small.run_here(work)
-        return await (self._large if len(raw) > LARGE_BODY_BYTES else self._small).run(work)
+        is_large = (request.content_length or 0) > LARGE_BODY_BYTES
+        with (self._large_budget if is_large else self._small_budget).hold(tenant) as hold:
+            raw = await _read_body(request, self._max_bytes, hold)
+            work = partial(process, raw)
+            if self._takes_images and _may_hold_images(raw):
+                # An image takes a while to decode and longer to download, so these keep no order.
+                return await self._with_images.run_unordered(work, tenant)
+            if not may_render and is_light(raw):
+                return await self._small.run_here(work, tenant)
+            readers = self._large if len(raw) > LARGE_BODY_BYTES else self._small
+            return await readers.run(work, tenant)
 
 
 def _may_hold_images(raw: bytes) -> bool:
@@ -94,20 +111,22 @@ def _may_hold_images(raw: bytes) -> bool:
     )
 
 
-async def _read_body(request: web.Request, most_bytes: int) -> bytes:
+async def _read_body(request: web.Request, most_bytes: int, hold: Hold) -> bytes:
     """aiohttp's `request.read` would keep the body for as long as the request lasts."""
     too_large = f"the body is larger than the limit of {most_bytes} bytes"
     if (request.content_length or 0) > most_bytes:
         raise ApiError(413, too_large)
+    hold.resize(request.content_length or 0)
     body = bytearray()
     try:
-        async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
+        async with asyncio.timeout(limits.BODY_SECONDS):
             while piece := await request.content.readany():
                 body += piece
                 if len(body) > most_bytes:
                     raise ApiError(413, too_large)
+                hold.resize(max(hold.size, len(body)))
     except TimeoutError as error:
-        raise ApiError(408, f"the body took more than {BODY_TIMEOUT_SECONDS} s") from error
+        raise ApiError(408, f"the body took more than {limits.BODY_SECONDS} s") from error
     except (web.RequestPayloadError, ConnectionError) as error:
         raise ApiError(400, f"the body could not be read: {error}") from error
     return bytes(body)

@@ -44,6 +44,7 @@ class SamplingParams(Struct, kw_only=True):
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     priority: Annotated[int, Meta(ge=-(2**31), le=2**31)] = 0
+    service_tier: str | None = None  # of OpenAI's values, only "flex" changes anything
     cache_salt: Annotated[str, Meta(max_length=1024)] | None = None
     logits_processors: Annotated[tuple[ProcessorRequest, ...], Meta(max_length=8)] = ()
 

@@ -1,22 +1,20 @@
 """A request in progress: its jobs, and the one way to consume their events."""
 
 import asyncio
-import logging
 import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Self
 
 from kvrelay.protocol.messages import Origin, PromptReport, Update
+from kvrelay.tracing import Span
 from kvrelay_gateway.cluster.jobs import Cluster
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.formats.vocabulary import Vocabulary
-from kvrelay_gateway.input.processor import ProcessedRequest
+from kvrelay_gateway.input.processor import ENTRY_BYTES, ProcessedRequest
 from kvrelay_gateway.output.events import Event
 from kvrelay_gateway.output.processor import OutputProcessor
 from kvrelay_gateway.scheduling.job import Job
-
-logger = logging.getLogger(__name__)
 
 # It is given a choice's index, and that choice's latest events.
 Consumer = Callable[[int, list[Event]], None]
@@ -44,7 +42,7 @@ class Reply:
             for index, job in enumerate(self.jobs)
         ]
         self._unfinished = len(self.jobs)
-        self._error: ApiError | None = None
+        self.error: ApiError | None = None
         self._consumer: Consumer | None = None
         self._early: list[tuple[int, Update | ApiError]] = []  # came before there was a consumer
         self._has_heard = asyncio.Event()
@@ -58,17 +56,33 @@ class Reply:
 
     def __exit__(self, *_: object) -> None:
         self._cluster.cancel(self.jobs)
-        self._record_end()
+        metrics = self._cluster.metrics
+        metrics.requests.labels(self._outcome()).inc()
+        metrics.output_tokens.inc(self.usage().completion_tokens)
+        for name, count in self._shortcuts().items():
+            metrics.shortcuts[name].inc(count)
 
     @property
     def is_finished(self) -> bool:
         return not self._unfinished
 
+    @property
+    def fingerprint(self) -> str | None:
+        """It names the weights, which are known once a job has started."""
+        fingerprint = self.jobs[0].pin.fingerprint
+        return fingerprint.name if fingerprint else None
+
+    @property
+    def event_bytes(self) -> int:
+        """Estimates the memory of one of its events. Most tokens make two."""
+        alternatives = self.jobs[0].sampling.top_logprobs
+        return ENTRY_BYTES * (1 if alternatives is None else 2 + alternatives // 2)
+
     async def wait_until_accepted(self) -> None:
         """Waits for a worker's first answer, and raises it if it is an error."""
         await self._has_heard.wait()
         if isinstance(first := self._early[0][1], ApiError):
-            self._error = first
+            self.error = first
             raise first
 
     async def consume(self, consumer: Consumer) -> None:
@@ -88,24 +102,32 @@ class Reply:
     def usage(self) -> Usage:
         by_prompt = [self.jobs[at : at + self._n] for at in range(0, len(self.jobs), self._n)]
         cached = sum(min(_report(job).cached_tokens for job in jobs) for jobs in by_prompt)
-        return Usage(self._prompt_tokens(), cached, self._completion_tokens())
+        prompt = sum(len(jobs[0].prompt) for jobs in by_prompt)
+        return Usage(prompt, cached, sum(output.num_tokens for output in self._outputs))
 
     def stats(self) -> dict[str, Any]:
-        jobs, arrived = self.jobs, self.jobs[0].arrived_at
-        dispatched = min(job.dispatched_at or arrived for job in jobs)
-        first_output = min(job.first_output_at for job in jobs)
+        jobs = self.jobs
+        by_workers = sum(each.preemptions for job in jobs for each in job.last_updates)
         return {
-            "queue_ms": _milliseconds(dispatched - arrived),
-            "prefill_ms": _milliseconds(first_output - dispatched),
-            "decode_ms": _milliseconds(time.monotonic() - first_output),
+            **{f"{name}_ms": round(1000 * (end - start), 2) for name, start, end in self._phases()},
             "prefill_worker": next(filter(None, (job.prefill_worker for job in jobs)), None),
             "decode_worker": jobs[0].decode_worker,
             "transferred_tokens": sum(_report(job).transferred_tokens for job in jobs),
             "model_steps": max(sum(each.steps for each in job.last_updates) for job in jobs),
             **self._shortcuts(),
-            "preemptions": sum(each.preemptions for job in jobs for each in job.last_updates),
+            "preemptions": by_workers + sum(job.preemptions for job in jobs),
             "resumes": max(job.resumes for job in jobs),
         }
+
+    def summary(self) -> dict[str, Any]:
+        """Returns what the log should say of it, however it has ended."""
+        stats = {k: v for k, v in self.stats().items() if v or k.endswith("_ms")}
+        head = {"outcome": self._outcome(), "choices": len(self.jobs), **self.usage()._asdict()}
+        return head | stats | {"system_fingerprint": self.fingerprint}
+
+    def trace(self, span: Span) -> None:
+        """The workers' own spans show the later phases."""
+        span.add_phase(*self._phases()[0])
 
     def _on_update(self, index: int, update: Update | ApiError) -> None:
         if self._consumer is None:
@@ -116,7 +138,7 @@ class Reply:
         if output.is_finished or self._ended.done():
             return
         if isinstance(update, ApiError):
-            self._error = update
+            self.error = update
             self._ended.set_exception(update)
             return
         try:
@@ -127,33 +149,25 @@ class Reply:
             if events:
                 self._consumer(index, events)
         except Exception as error:  # it is this request's alone, and so for its task to raise
+            self.error = error if isinstance(error, ApiError) else None
             self._ended.set_exception(error)
         else:
             if not self._unfinished:
                 self._ended.set_result(None)
 
-    def _record_end(self) -> None:
-        outcome = "completed" if self.is_finished else "failed" if self._error else "cancelled"
-        metrics, tokens = self._cluster.metrics, self._completion_tokens()
-        metrics.requests.labels(outcome).inc()
-        metrics.output_tokens.inc(tokens)
-        for name, count in self._shortcuts().items():
-            metrics.shortcuts[name].inc(count)
-        logger.info(
-            "%s: %s after %.2f s, with %d tokens in and %d out%s",
-            self.id,
-            outcome,
-            time.monotonic() - self.jobs[0].arrived_at,
-            self._prompt_tokens(),
-            tokens,
-            f", status {self._error.status}" if self._error else "",  # its text may quote a user's
-        )
+    def _outcome(self) -> str:
+        return "completed" if self.is_finished else "failed" if self.error else "cancelled"
 
-    def _prompt_tokens(self) -> int:
-        return sum(len(job.prompt) for job in self.jobs[:: self._n])
-
-    def _completion_tokens(self) -> int:
-        return sum(output.num_tokens for output in self._outputs)
+    def _phases(self) -> list[tuple[str, float, float]]:
+        """Returns the name, start and end of each. One that has not begun has no length."""
+        now = time.monotonic()
+        dispatched = min(job.dispatched_at or now for job in self.jobs)
+        first_output = min(job.first_output_at or now for job in self.jobs)
+        return [
+            ("queue", self.jobs[0].arrived_at, dispatched),
+            ("prefill", dispatched, first_output),
+            ("decode", first_output, now),
+        ]
 
     def _shortcuts(self) -> dict[str, int]:
         return {
@@ -164,9 +178,4 @@ class Reply:
 
 
 def _report(job: Job) -> PromptReport:
-    assert job.report is not None, "a finished job has had its first update"
-    return job.report
-
-
-def _milliseconds(seconds: float) -> float:
-    return round(1000 * seconds, 2)
+    return job.report or PromptReport(0, 0, None)

@@ -10,7 +10,7 @@ from enum import Enum, auto
 
 from kvrelay.kvcache.hashing import Tokens, count_held, page_hashes, reusable_pages, token_array
 from kvrelay.protocol.images import Images, SentPixels
-from kvrelay.protocol.messages import Generate, PromptReport, Sampling, Update
+from kvrelay.protocol.messages import Fingerprint, Generate, PromptReport, Sampling, Update
 from kvrelay.protocol.preencoding import preencoded
 from kvrelay_gateway.errors import ApiError
 
@@ -22,13 +22,23 @@ _ids = itertools.count()
 
 
 class JobState(Enum):
-    """The dispatcher moves a job through these. Losing its worker takes it back to ORPHANED."""
+    """The dispatcher moves a job through these."""
 
     IDLE = auto()  # it has not been submitted, or has ended
     QUEUED = auto()
-    ORPHANED = auto()  # it has been admitted once already, so it goes ahead of the queue
+    INTERRUPTED = auto()  # it lost its worker or was preempted, and goes ahead of its queue
+    STRANDED = auto()  # no decode worker with its version of the weights is ready
     PREFILLING = auto()  # it is on a decode worker, which has yet to report on its prompt
     DECODING = auto()
+
+
+@dataclass(eq=False, slots=True)
+class VersionPin:
+    """A request's jobs share one, so that they all run on the same weights."""
+
+    fingerprint: Fingerprint | None = None
+    # It binds while this is not 0. It counts the jobs that run, or have given tokens.
+    holders: int = 0
 
 
 @dataclass(eq=False, slots=True, kw_only=True)
@@ -40,6 +50,10 @@ class Job:
     sampling: Sampling
     score_from: int | None = None
     priority: int = 0
+    tenant: str = ""
+    can_wait: bool = False  # if so, later arrivals may overtake it for any length of time
+    pin: VersionPin = field(default_factory=VersionPin)
+    traceparent: str = ""
     images: Images = ()
     id: int = field(default_factory=lambda: next(_ids))
     request_id: str = ""
@@ -54,6 +68,7 @@ class Job:
     last_updates: list[Update] = field(default_factory=list)  # from each worker that has run it
     drafted_tokens: int = 0
 
+    preemptions: int = 0  # by the gateway; a worker counts its own
     resumes: int = 0
     fruitless_resumes: int = 0  # in a row, from workers that died before it got far
     output_at_dispatch: int = 0
@@ -84,6 +99,10 @@ class Job:
         """Counts the pages beyond `names` that it has now, or soon will."""
         soon = min(self.length + LOOKAHEAD_TOKENS, self.max_length)
         return -(-soon // self.page_size) - len(self.names)
+
+    def renew_id(self) -> None:
+        """Updates that are on their way under the old id will then be ignored."""
+        self.id = next(_ids)
 
     def pages_in(self, held: Container[bytes]) -> int:
         """Counts the pages that it would be spared by a cache that holds these hashes."""
@@ -119,4 +138,6 @@ class Job:
             self.score_from,
             request_id=self.request_id,
             images=sent.shorten(self.root, self.images) if sent else self.images,
+            tenant=self.tenant,
+            traceparent=self.traceparent,
         )

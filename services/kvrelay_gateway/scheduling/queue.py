@@ -30,6 +30,7 @@ class WaitingQueue:
         self._held = held
         self._arrivals = itertools.count()
         self._ranks: OrderedDict[Job, _Rank] = OrderedDict()  # in order of arrival
+        self._with_deadline: OrderedDict[Job, None] = OrderedDict()  # likewise
         self._heap: list[_Rank] = []  # also holds ranks that are outdated
         self._watchers: dict[bytes, set[Job]] = {}
 
@@ -44,9 +45,12 @@ class WaitingQueue:
 
     def add(self, job: Job) -> None:
         self._rank(job, next(self._arrivals))
+        if not job.can_wait:
+            self._with_deadline[job] = None
 
     def remove(self, job: Job) -> None:
         self._unwatch(self._ranks.pop(job))
+        self._with_deadline.pop(job, None)
         self._drop_outdated_ranks()
 
     def on_pages_held(self, names: Iterable[bytes]) -> None:
@@ -59,8 +63,8 @@ class WaitingQueue:
     def first(self, now: float) -> Job | None:
         if not self._ranks:
             return None
-        oldest = next(iter(self._ranks))
-        if now - oldest.arrived_at >= self._max_overtake_seconds:
+        oldest = next(iter(self._with_deadline), None)
+        if oldest and now - oldest.arrived_at >= self._max_overtake_seconds:
             return oldest
         while True:
             rank = self._heap[0]

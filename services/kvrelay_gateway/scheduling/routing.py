@@ -20,7 +20,7 @@ from kvrelay.protocol.messages import Generate, Holder
 from kvrelay_gateway.scheduling.job import Job
 from kvrelay_gateway.scheduling.workers import WorkerView
 
-# Steps' worth of prompt tokens that a worker may owe: enough that it never runs dry.
+# Steps' worth of prompt tokens that a worker may owe one tenant: enough that it never runs dry.
 MAX_BACKLOG_STEPS = 4
 # What sharing a decode worker with one more stream costs, and with each token of its context.
 TOKENS_PER_STREAM = 32
@@ -81,13 +81,26 @@ def choose_route(
     else:
         holding = _if_worth_fetching(job, holding, decode, held)
         route = Route(decode, job.tokens_after(holding.pages if holding else held), holding=holding)
-    if route and route.decode_tokens > job.page_size and _all_behind(candidates):
+    if route and route.decode_tokens > job.page_size and _all_behind(job, candidates):
         return None
     return route
 
 
+def is_held_back(job: Job, decodes: Sequence[WorkerView], prefills: Sequence[WorkerView]) -> bool:
+    """Says whether its tenant's own prompts might keep it waiting, even if room were made."""
+    able = _able_to_prefill(job, prefills)
+    is_prefill_behind = bool(able) and all(_is_behind(job, each) for each in able)
+    return is_prefill_behind or any(_is_behind(job, each) for each in decodes)
+
+
+def could_take(worker: WorkerView, job: Job) -> bool:
+    """Says whether a decode worker could run the job, given room."""
+    fits = job.max_length <= worker.max_length(job.page_size)
+    return fits and not (job.is_suspect and worker.suspect)
+
+
 def has_room(worker: WorkerView, job: Job) -> bool:
-    if job.max_length > worker.max_length(job.page_size) or (job.is_suspect and worker.suspect):
+    if not could_take(worker, job):
         return False
     if not worker.jobs:
         return True
@@ -121,7 +134,7 @@ def _route_with_prefill(
 
     holding = _if_worth_fetching(job, holding, prefill, at_prefill)
     to_compute = job.tokens_after(holding.pages if holding else at_prefill) - tail
-    if to_compute and _all_behind(prefills):
+    if to_compute and _all_behind(job, prefills):
         return None
     return Route(decode, tail, prefill, to_compute, True, holding, spare)
 
@@ -188,9 +201,12 @@ def _able_to_prefill(job: Job, prefills: Sequence[WorkerView]) -> list[WorkerVie
     return [each for each in prefills if tokens <= each.max_length(job.page_size)]
 
 
-def _all_behind(ranked: _Ranked) -> bool:
-    def is_behind(worker: WorkerView) -> bool:
-        limit = MAX_BACKLOG_STEPS * worker.capacity.step_tokens
-        return worker.backlog_tokens >= worker.allowance(limit, worker.status.others.backlog_tokens)
+def _all_behind(job: Job, ranked: _Ranked) -> bool:
+    return all(_is_behind(job, worker) for _, worker in ranked)
 
-    return all(is_behind(worker) for _, worker in ranked)
+
+def _is_behind(job: Job, worker: WorkerView) -> bool:
+    """Other tenants' prompts do not count, since a worker divides each step among the tenants."""
+    limit = MAX_BACKLOG_STEPS * worker.capacity.step_tokens
+    allowed = worker.allowance(limit, worker.status.others.backlog_tokens)
+    return worker.backlog_by_tenant[job.tenant] >= allowed

@@ -25,6 +25,7 @@ class WorkerView:
     booked: Chains = field(default_factory=Chains)  # pages that it has, or soon will
     jobs: set[Job] = field(default_factory=set)
     backlog_tokens: int = 0  # prompt tokens that it has been given and has not computed yet
+    backlog_by_tenant: Counter[str] = field(default_factory=Counter)
     private_pages: int = 0  # of its jobs, beyond `booked`
     stream_pages: int = 0  # all of each of its jobs' pages, shared or not
     suspect: Job | None = None
@@ -49,6 +50,19 @@ class WorkerView:
         """Returns this gateway's part of it. Other gateways' is `status.others`."""
         pages = len(self.booked) + self.private_pages
         return Load(len(self.jobs), pages, self.stream_pages, self.backlog_tokens)
+
+    @property
+    def is_overbooked(self) -> bool:
+        """Says whether this gateway holds room that another is entitled to, and has claimed."""
+        others, capacity = self.status.others, self.capacity
+        return bool(others.sequences and len(self.jobs) > 1) and (
+            len(self.jobs) > self.allowance(capacity.sequences, others.sequences)
+            or self.load.pages > self.allowance(capacity.pages, others.pages)
+        )
+
+    def add_backlog(self, tenant: str, tokens: int) -> None:
+        self.backlog_tokens += tokens
+        self.backlog_by_tenant[tenant] += tokens
 
     def max_length(self, page_size: int) -> int:
         return min(self.capacity.context_length, self.capacity.pages * page_size)

@@ -5,7 +5,7 @@ from msgspec import Struct
 from kvrelay.config.model import ModelInfo
 from kvrelay.net.auth import NO_SECRET, Credentials
 from kvrelay.options import ClusterOptions, DecodeOptions, EngineOptions, ListenOptions
-from kvrelay.protocol.messages import Role
+from kvrelay.protocol.messages import HubOrigin, Role
 
 # A worker keeps this much of the vision tower's output, for tiles that are needed again.
 KEPT_IMAGE_BYTES = 64 * 2**20
@@ -36,6 +36,7 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, tag=True):
     credentials: Credentials = NO_SECRET
     decode: DecodeOptions = DecodeOptions()
     draft: DraftSpec | None = None
+    origin: HubOrigin | None = None  # unless the model was given as a folder
     keeper: str | None = None  # the address of the descriptor broker, if it shares memory
     tokenizer_fd: int | None = None  # an inherited file that holds a TokenizerInfo, as JSON
 

@@ -70,7 +70,14 @@ class KvReceiver(Generic[S]):
             if source.computes:
                 tokens = sequence.tokens[: len(names) * sequence.page_size].tolist()
                 images = sequence.images_to_compute(first_page * sequence.page_size, len(tokens))
-                prompt = Prompt(sequence.root, tokens, source.holder, sequence.request_id, images)
+                prompt = Prompt(
+                    sequence.root,
+                    tokens,
+                    source.holder,
+                    sequence.request_id,
+                    images,
+                    sequence.tenant,
+                )
             id = next(self._ids)
             self._fetches[source.peer, id] = _IncomingFetch(id, source, sequence, len(names))
             sequence.is_fetching = True

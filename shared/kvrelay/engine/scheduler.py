@@ -1,11 +1,11 @@
 """Decides what each step runs. It knows pages and counters, and no model, device or socket.
 
 Sequences are admitted in order, and whole: with pages for every token that they have. Ordering by
-policy is the gateway's job. When a running sequence cannot grow, the youngest is preempted, and
-is recomputed later from whichever of its pages are still cached.
+policy is the gateway's job. When a running sequence cannot grow, the tenant with the most pages has
+its youngest preempted, which is recomputed later from whichever of its pages are still cached.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
@@ -70,11 +70,14 @@ class Scheduler(Generic[S]):
         # Streams come before prompts, so that a long prompt never stalls them.
         runnable.sort(key=lambda sequence: (sequence.gap > 1, not sequence.is_streaming))
         chunks, budget, tile_budget = [], self._step_tokens, self._step_tiles
-        for sequence in runnable:
+        shares: dict[str, int] | None = None  # of what the streams leave, by tenant
+        for at, sequence in enumerate(runnable):
             if budget == 0:
                 break
+            if shares is None and sequence.gap > 1 and not sequence.is_streaming:
+                shares = _divide(budget, runnable[at:])
             start = sequence.num_computed
-            end = start + min(sequence.gap, budget)
+            end = start + min(sequence.gap, shares[sequence.tenant] if shares else budget)
             if sequence.tiles:
                 begun = [tile for tile in sequence.tiles_within(start, end) if tile.start >= start]
                 if len(begun) > tile_budget:
@@ -83,6 +86,8 @@ class Scheduler(Generic[S]):
             if start < end:
                 chunks.append(Chunk(sequence, start, end))
                 budget -= end - start
+                if shares:
+                    shares[sequence.tenant] -= end - start
         return chunks
 
     def extend(self, sequence: S, tokens: list[int]) -> int:
@@ -112,7 +117,13 @@ class Scheduler(Generic[S]):
                 if pages <= self._manager.max_pages(sequence.lease):
                     self._manager.grow(sequence.lease, pages)
                 else:
-                    self._preempt(self.running[-1])
+                    self._preempt(self._victim())
+
+    def _victim(self) -> S:
+        pages: Counter[str] = Counter()
+        for sequence in self.running:
+            pages[sequence.tenant] += _pages_for(sequence)
+        return max(reversed(self.running), key=lambda sequence: pages[sequence.tenant])
 
     def _preempt(self, sequence: S) -> None:
         sequence.preemptions += 1
@@ -126,15 +137,22 @@ class Scheduler(Generic[S]):
         filling = [each for each in self.running if _has_unpublished_pages(each)]
         # A page is left for each growing sequence, or a newcomer would be preempted at once.
         spare = sum(each.is_growing for each in self.running)
+        # A sequence that was preempted for another tenant's sake must not keep that tenant out.
+        held_up: set[str] = set()
         for sequence in list(self.waiting):
             if len(self.running) == self._max_running:
                 return
+            if sequence.tenant in held_up:
+                continue
             names = sequence.reusable_names
             cached = self._manager.match(names)
             if cached < len(names) and any(_will_fill(each, names, cached) for each in filling):
                 continue  # its next page is on the way, and is computed only once
             if not self._admit(sequence, names, spare):
-                return
+                if not sequence.preemptions:
+                    return
+                held_up.add(sequence.tenant)
+                continue
             filling.append(sequence)
             spare += sequence.is_growing
 
@@ -151,6 +169,18 @@ class Scheduler(Generic[S]):
         self.running.append(sequence)
         self._on_admit(sequence)
         return True
+
+
+def _divide(budget: int, prompts: list[S]) -> dict[str, int]:
+    """Tenants get equal parts, and what one has no use for goes to the others."""
+    wanted: Counter[str] = Counter()
+    for sequence in prompts:
+        wanted[sequence.tenant] += sequence.gap
+    shares: dict[str, int] = {}
+    for tenant, tokens in sorted(wanted.items(), key=lambda each: each[1]):
+        shares[tenant] = min(tokens, -(-budget // (len(wanted) - len(shares))))
+        budget -= shares[tenant]
+    return shares
 
 
 def _pages_for(sequence: Sequence) -> int:

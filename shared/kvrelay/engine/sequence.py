@@ -37,6 +37,7 @@ class Sequence:
         self.num_computed = 0
         self.lease: Lease | None = None  # while it is admitted
         self.request_id = ""  # for logs
+        self.tenant = ""  # tenants share each step and the pool fairly
         self.sources: list[Source] = []  # to ask in this order; one that fails is struck off
         self.source: Peer | None = None  # the prefill worker that pages came from
         self.is_fetching = False

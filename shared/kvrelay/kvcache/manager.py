@@ -24,7 +24,9 @@ class CacheManager:
         if pages + spare > self.max_pages(lease):
             self._cache.release(lease)
             return None
-        self.grow(lease, pages)
+        # The pages that growing evicts could otherwise take the slots that are about to be read.
+        with self._cache.sparing(hashes[lease.num_published :]):
+            self.grow(lease, pages)
         return Allocation(lease, self._cache.restore(lease, hashes))
 
     def max_pages(self, lease: Lease) -> int:

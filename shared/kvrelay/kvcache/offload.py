@@ -6,7 +6,8 @@ is reused first, so the two tiers together still have every parent of each page 
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 from kvrelay.kvcache.radix import Lease, RadixCache
@@ -36,6 +37,16 @@ class OffloadingCache(RadixCache):
         """Returns the slots of as many of the leading hashes as have been offloaded."""
         spilled = itertools.takewhile(self._slot_of.__contains__, names)
         return [self._slot_of[name] for name in spilled]
+
+    @contextmanager
+    def sparing(self, names: Sequence[bytes]) -> Iterator[None]:
+        spared = {name: self._slot_of.pop(name) for name in names[: len(self.slots(names))]}
+        self.num_slots -= len(spared)
+        try:
+            yield
+        finally:
+            self.num_slots += len(spared)
+            self._slot_of.update(reversed(spared.items()))
 
     def restore(self, lease: Lease, names: Sequence[bytes]) -> int:
         first = lease.num_published

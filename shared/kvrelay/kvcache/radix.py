@@ -7,6 +7,7 @@ from array import array
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from kvrelay.protocol.messages import CacheChanges, PageCounts
@@ -81,6 +82,11 @@ class RadixCache:
         while len(self._free) < count:
             self._evict(count - len(self._free))
         lease.pages.extend(self._free.pop() for _ in range(count))
+
+    @contextmanager
+    def sparing(self, names: Sequence[bytes]) -> Iterator[None]:
+        """Keeps these pages in a lower tier, if there is one, whatever is evicted meanwhile."""
+        yield
 
     def restore(self, lease: Lease, names: Sequence[bytes]) -> int:
         """Fills private pages from a lower tier, if there is one. Returns how many."""

@@ -1,4 +1,4 @@
-"""Mistral, whose layers may all have one sliding window."""
+"""Mistral, whose layers slide if it has a window, unless `layer_types` says that some do not."""
 
 from __future__ import annotations
 
@@ -17,12 +17,15 @@ if TYPE_CHECKING:
 
 class MistralSettings(Struct):
     sliding_window: int | None
+    layer_types: list[str] | None = None
 
 
 class MistralForCausalLM(CausalLM[MistralSettings]):
     Settings = MistralSettings
 
     def load_layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
-        window = self.settings.sliding_window
+        types = self.settings.layer_types
+        is_sliding = not types or types[index] == "sliding_attention"
+        window = self.settings.sliding_window if is_sliding else None
         attention = Attention(loader, f"{prefix}.self_attn", self.cos_sin, window=window)
         return DecoderLayer(loader, prefix, attention, Mlp(loader, f"{prefix}.mlp"))

@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 Receiver = Callable[[Peer, Message | PeerGone, memoryview | None], None]
 
 MAX_SOCKETS = 2**14  # each dialled peer takes three, and ZeroMQ's own limit is 1,023
+_REFUSED_HANDSHAKES = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 
 
 class _Dialled(NamedTuple):
@@ -48,6 +49,7 @@ class SocketManager:
         ZeroMQ spreads the connections over `threads` threads of its own.
         """
         self.dropped: Counter[str] = Counter()  # by reason
+        self._warnings: Counter[str] = Counter()
         self._receiver, self._credentials = receiver, credentials
         self._patience_ms = min(max(1, round(1000 * patience)), 2**31 - 1)
         self._context = zmq.asyncio.Context(threads)
@@ -68,7 +70,8 @@ class SocketManager:
             self._credentials.require_on(socket)
             jobs.append(answer_handshakes(self._context, self._credentials))
         self._router = Connection(socket, self._hear_caller)
-        jobs.append(self._count_rejected(self._router, _monitor(socket, zmq.EVENT_DISCONNECTED)))
+        monitor = _monitor(socket, zmq.EVENT_DISCONNECTED | _REFUSED_HANDSHAKES)
+        jobs.append(self._count_rejected(self._router, monitor))
         self._listening = [*map(asyncio.ensure_future, jobs)]
         socket.ipv6 = ":" in host
         socket.bind(f"tcp://{join_address(host, port or '*')}")
@@ -134,18 +137,31 @@ class SocketManager:
         self._report_gone(endpoint)
 
     async def _count_rejected(self, router: Connection, monitor: zmq.asyncio.Socket) -> None:
-        """ZeroMQ cuts off strangers and oversized frames itself, and reports only that it did."""
+        """ZeroMQ cuts off strangers and oversized frames itself, and reports only that it did.
+
+        A connection that ends with no message is no cause for a warning unless its handshake was
+        refused, since a member gives up like that on a service that is slow to start.
+        """
+        is_refused = False
         while True:
-            descriptor = parse_monitor_message(await monitor.recv_multipart())["value"]
+            event = parse_monitor_message(await monitor.recv_multipart())
+            if event["event"] != zmq.EVENT_DISCONNECTED:
+                is_refused = True  # the end of that connection is the next event
+                continue
             await router.drain()
-            if descriptor in self._callers:
-                self._callers.remove(descriptor)
+            if event["value"] in self._callers:
+                self._callers.remove(event["value"])
+            elif is_refused:
+                self._drop("connection", "it has no secret, or speaks another protocol")
             else:
-                self._drop("connection", "no secret, another protocol or an oversized frame")
+                self.dropped["connection"] += 1
+                logger.debug("a connection ended with no message, or with an oversized frame")
+            is_refused = False
 
     def _drop(self, what: str, why: str) -> None:
         self.dropped[what] += 1
-        if (count := self.dropped[what]).bit_count() == 1:  # a flood must not flood the log
+        self._warnings[what] += 1
+        if (count := self._warnings[what]).bit_count() == 1:  # a flood must not flood the log
             logger.warning("dropped a %s (%d so far): %.200r", what, count, why)
 
     def _report_gone(self, peer: Peer) -> None:

@@ -9,6 +9,7 @@ sender -> receiver     Pages, within Stripe or FrameReady; TileRows; Computing; 
 """
 
 from enum import IntEnum
+from hashlib import sha256
 from typing import Annotated, Literal
 
 import msgspec
@@ -40,10 +41,16 @@ class Fingerprint(Struct, frozen=True):
     page_size: int
     config: str = ""
     kv_dtype: str = "auto"
+    version: str = ""  # the operator's label for the weights
+
+    @property
+    def name(self) -> str:
+        """It is what replies call `system_fingerprint`."""
+        return f"{self.version or 'fp'}-{sha256(_encoder.encode(self)).hexdigest()[:12]}"
 
     def differences(self, other: "Fingerprint") -> str:
         return ", ".join(
-            f"{name} {getattr(self, name)} against {getattr(other, name)}"
+            f"{name} {getattr(self, name) or 'none'} against {getattr(other, name) or 'none'}"
             for name in self.__struct_fields__
             if getattr(self, name) != getattr(other, name)
         )
@@ -161,6 +168,15 @@ class Update(Struct, array_like=True):
     drafted: int = 0  # tokens in this step, accepted or not
 
 
+class HubOrigin(Struct, frozen=True):
+    """It says what a worker asked the hub for, and which commit that was at the time."""
+
+    model: str
+    revision: str | None
+    version: str | None
+    commit: str
+
+
 class _Message(Struct, frozen=True, tag=True):
     pass
 
@@ -173,6 +189,7 @@ class Announce(_Message, frozen=True):
     endpoint: str
     metrics_url: str | None = None
     started_at: float = 0.0  # by its own wall clock
+    origin: HubOrigin | None = None
 
 
 class Hello(_Message, frozen=True):
@@ -228,6 +245,8 @@ class Generate(_Message, frozen=True):
     spare_prefill: str | None = None  # takes over if `prefill` fails
     request_id: str = ""
     images: Images = ()
+    tenant: str = ""
+    traceparent: str = ""  # in W3C's format
 
 
 class Cancel(_Message, frozen=True):
@@ -248,6 +267,8 @@ class Prompt(Struct, frozen=True):
     holder: Holder | None = None
     request_id: str = ""
     images: Images = ()  # with the pixels of those tiles whose pages are asked for
+    tenant: str = ""
+    traceparent: str = ""
 
 
 class Fetch(_Message, frozen=True):

@@ -1,18 +1,18 @@
 """Where tensors come from: safetensors files, or a seeded generator."""
 
+import hashlib
 import zlib
-from hashlib import sha256
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
 
 import torch
+import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvrelay.config.model import read_json
 from kvrelay.errors import StartupError
-
-_SAMPLES_PER_TENSOR = 256
 
 Part = tuple[slice, ...]
 
@@ -24,7 +24,7 @@ class Weights(Protocol):
         """Returns that part of the named tensor, on the target device and in the target dtype."""
 
     def identity(self) -> str:
-        """Tells the tensors loaded so far from another checkpoint's."""
+        """Tells these weights from any others."""
 
 
 def load_part(weights: Weights, name: str, *shape: int, part: Part) -> Tensor:
@@ -52,12 +52,11 @@ class Checkpoint:
 
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
-        self._digest = sha256()
         index = folder / "model.safetensors.index.json"
         files = ["model.safetensors"]
         if index.exists() and not (folder / files[0]).exists():
             files = sorted(set(read_json(index).get("weight_map", {}).values()))
-        self._file_of = {}
+        self._files, self._file_of = [folder / file for file in files], {}
         for file in files:
             try:
                 shard = safe_open(folder / file, framework="pt")
@@ -85,7 +84,6 @@ class Checkpoint:
         tensor = self._tensor(name)
         if tensor.shape != shape or not self.is_plain(name):
             raise _unexpected(name, tensor, f"unquantized {list(shape)}")
-        self._sample(tensor)
         return tensor
 
     def is_plain(self, name: str) -> bool:
@@ -97,7 +95,6 @@ class Checkpoint:
         tensor = self._tensor(name)
         if tensor.dtype not in dtypes or tensor.squeeze().shape != tuple(n for n in shape if n > 1):
             raise _unexpected(name, tensor, f"{dtypes[0]} {list(shape)}")
-        self._sample(tensor)
         return tensor.view(shape)
 
     def _tensor(self, name: str) -> Tensor:
@@ -106,14 +103,15 @@ class Checkpoint:
         tensor: Tensor = self._file_of[name].get_tensor(name)
         return tensor
 
-    def _sample(self, tensor: Tensor) -> None:
-        """A sample of every tensor tells fine-tunes apart without hashing gigabytes."""
-        sample = tensor.flatten()[:: tensor.numel() // _SAMPLES_PER_TENSOR | 1]
-        sample = sample.float() if sample.is_floating_point() else sample
-        self._digest.update(sample.numpy().tobytes())
-
     def identity(self) -> str:
-        return self._digest.hexdigest()
+        """Hashes every byte of the files. XXH3 is about as fast as reading them."""
+        with ThreadPoolExecutor() as threads:
+            return hashlib.sha256(b"".join(threads.map(_file_digest, self._files))).hexdigest()
+
+
+def _file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).digest()
 
 
 def _unexpected(name: str, tensor: Tensor, expected: str) -> StartupError:

@@ -1,27 +1,54 @@
 """Turns MODEL, a folder or a Hugging Face name, into a local folder."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
 
 from kvrelay.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
 _METADATA = ["*.json", "*.jinja", "merges.txt", "tokenizer*.model"]
+# Offline, the cache need hold only those of these that the repository has.
+_NEEDED_METADATA = ["config.json", "generation_config.json", "tokenizer.json", "chat_template.*"]
+_NEEDED_METADATA += ["tokenizer_config.json", "*processor_config.json"]
 # Not "*.safetensors": Mistral's repositories also hold a second, consolidated copy.
-_WEIGHTS = ["model*.safetensors"]
+_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 
 
-def fetch_model(model: str, *, with_weights: bool) -> Path:
-    if (folder := Path(model).expanduser()).is_dir():
-        return folder.resolve()
-    what, patterns = ("weights", _METADATA + _WEIGHTS) if with_weights else ("config", _METADATA)
+def is_folder(model: str) -> bool:
+    return Path(model).expanduser().is_dir()
+
+
+def commit_of(model: str, folder: str | Path) -> str | None:
+    """Returns the hub's commit, given the folder from `fetch_model`."""
+    return None if is_folder(model) else Path(folder).name
+
+
+def fetch_model(model: str, *, with_weights: bool, revision: str | None = None) -> Path:
+    if is_folder(model):
+        return Path(model).expanduser().resolve()
+    what, weights = ("weights", _WEIGHTS) if with_weights else ("config", [])
+    download = partial(snapshot_download, model, revision=revision, ignore_patterns=["*/*"])
     logger.info("downloading the %s of %s, if not cached", what, model)
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        try:
+            return Path(download(allow_patterns=_METADATA + weights))
+        except LocalEntryNotFoundError:  # the hub is out of reach, and some file is not cached
+            return Path(download(allow_patterns=_NEEDED_METADATA + weights))
+    except RevisionNotFoundError as error:
+        raise StartupError(
+            f"--revision: {model} has no branch, tag or commit {revision!r}"
+        ) from error
     except GatedRepoError as error:
         raise StartupError(
             f"{model} is gated: accept its terms on huggingface.co, then set HF_TOKEN"

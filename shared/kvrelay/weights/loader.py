@@ -93,7 +93,7 @@ class Loader:
         return self.keep_plain(torch.cat(tensors), dtypes[0]), None
 
     def bias(self, projections: Sequence[Projection]) -> Tensor | None:
-        """Loads and keeps `[outputs]`. Every rank reads it, so that all come to one identity."""
+        """Loads and keeps `[outputs]`."""
         biases = []
         for each in projections:
             name = each.name.removesuffix("weight") + "bias"

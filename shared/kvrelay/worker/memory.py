@@ -8,6 +8,7 @@ import os
 import shutil
 from typing import NamedTuple
 
+from kvrelay.cgroups import memory_limit
 from kvrelay.config.model import ModelInfo
 from kvrelay.config.worker import KEPT_IMAGE_BYTES, GpuShare, WorkerSpec
 from kvrelay.errors import StartupError
@@ -19,11 +20,14 @@ GIB = 2**30
 MIN_POOL_TOKENS = 1024
 CPU_POOL_BYTES = 2 * GIB
 CPU_POOL_MAX_TOKENS = 2**17
+# Python, torch and a step's tensors in one worker on CPU, with its part of a gateway.
+CPU_PROCESS_BYTES = 384 * 2**20
 # A small model could fit many more, but each page also costs host memory, here and in the gateway.
 GPU_POOL_MAX_TOKENS = 2**24
 # The CUDA context, cuBLAS workspaces and captured graphs. An estimate, on the safe side.
 CUDA_OVERHEAD_BYTES = GIB
-# Logits are copied by penalties and logprobs: this many float32 rows live for each sequence.
+# Logits are copied by penalties and logprobs: this many float32 rows live for each sequence,
+# the penalties' counts among them.
 LOGITS_COPIES = 6
 # Prompt logprobs run the output head on this many positions at a time.
 SCORED_ROWS = 128
@@ -43,8 +47,13 @@ def installed_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def host_bytes() -> int:
+    """Returns the host's memory, or the container's limit if that is less."""
+    return min(installed_bytes(), memory_limit() or installed_bytes())
+
+
 def host_pages(gib: float, page_bytes: int) -> int:
-    installed = installed_bytes() / GIB
+    installed = host_bytes() / GIB
     if gib > installed:
         raise StartupError(f"--host-cache-gb {gib:g} is more than the host's {installed:.1f} GiB")
     if 0 < gib * GIB < page_bytes:
@@ -162,7 +171,9 @@ def plan_cpu(spec: WorkerSpec) -> WorkerPlan:
     weights = _copies(spec) * config.weight_bytes(matrix_bytes, options.quantization)
     limits = step_limits(spec, CPU_LIMITS)
     per_token = token_bytes(config, options, element_bytes)
-    tokens = options.max_total_tokens or cpu_pool_tokens(per_token)
+    each = (host_bytes() - weights) // spec.gpu_share.workers - CPU_PROCESS_BYTES
+    fitting = max(MIN_POOL_TOKENS, int(each - options.host_cache_gb * GIB) // per_token)
+    tokens = options.max_total_tokens or min(cpu_pool_tokens(per_token), fitting)
     fixed = _role_bytes(spec, spec.role, element_bytes, limits)
     tokens, host_pages = _whole_pages(spec, tokens), _host_pages(spec, element_bytes)
     return WorkerPlan(limits, weights, fixed, tokens, per_token, host_pages)

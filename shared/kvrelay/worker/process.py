@@ -48,12 +48,14 @@ from kvrelay.protocol.messages import (
     Status,
     Stripe,
 )
+from kvrelay.tracing import make_tracer
 from kvrelay.transfer.flow_control import staging_bytes
 from kvrelay.transfer.link import Link
 from kvrelay.transfer.transport import KvTransport
 from kvrelay.transfer.zmq import LANES
 from kvrelay.worker.heartbeat import Heartbeat
 from kvrelay.worker.metrics import WorkerMetrics
+from kvrelay.worker.spans import WorkerSpans
 from kvrelay.worker.startup import shared_blocks, start_runner
 from kvrelay.worker.step_loop import StepLoop
 
@@ -81,6 +83,7 @@ class Worker:
             lambda *parcel: self._steps.inbox.put(parcel),
             self._metrics.count_frame,
         )
+        self._spans: WorkerSpans | None = None
         self._transfer_peers: set[Peer] = set()
         self._ended: asyncio.Future[None] = self._loop.create_future()
 
@@ -91,6 +94,8 @@ class Worker:
         http = web.AppRunner(self._metrics.application(), access_log=None, shutdown_timeout=0.1)
         await http.setup()
         me = await self._listen(name, http)
+        tracer = make_tracer(collector := self._spec.cluster.otlp_traces_endpoint, self._spec.role)
+        self._spans = WorkerSpans(tracer, me.id) if collector else None
         advertising = asyncio.create_task(directory.advertise(me, self._heartbeat.feed))
         self._steps.inbox.put((FEED, Hello(), None))
         threading.Thread(target=self._run_engine, name="engine", daemon=True).start()
@@ -102,6 +107,7 @@ class Worker:
             self._sockets.close()
             await asyncio.wait([advertising])
             await http.cleanup()
+            tracer.close()
 
     def send(self, peer: Peer, message: Message, frame: memoryview | None = None) -> None:
         self._loop.call_soon_threadsafe(self._send, peer, message, frame)
@@ -123,8 +129,8 @@ class Worker:
         metrics = f"http://{join_address(advertised, listener.getsockname()[1])}/metrics"
         id = f"{name}-{getpid()}"
         logger.info("%s listens at %s, with metrics at %s", id, endpoint, metrics)
-        role, pid = self._spec.role, getpid()
-        return Announce(id, role, socket.gethostname(), pid, endpoint, metrics, time.time())
+        role, host, origin = self._spec.role, socket.gethostname(), self._spec.origin
+        return Announce(id, role, host, getpid(), endpoint, metrics, time.time(), origin)
 
     async def _watch_steps(self, advertising: asyncio.Task[None]) -> None:
         steps, limit = self._steps, self._spec.cluster.hang_timeout_seconds
@@ -150,6 +156,8 @@ class Worker:
         if isinstance(message, CacheChanges):
             self._heartbeat.feed.record(message)
             return
+        if self._spans:
+            message = self._spans.on_sending(peer, message)
         if isinstance(message, Fetch):
             self._transfer_peers.add(peer)
             if isinstance(peer, str):
@@ -171,6 +179,8 @@ class Worker:
             case Lane() | Stripe() | FrameReady() | SlotFreed():
                 self._transport.receive(peer, message, frame)
                 return
+        if self._spans:
+            self._spans.on_received(peer, message)
         self._steps.inbox.put((peer, message, None))
 
     def _status(self) -> Status:
@@ -202,6 +212,10 @@ class Worker:
             self._steps.run(self._start_engine)
         except Exception as error:
             self._loop.call_soon_threadsafe(self._end, error)
+        except BaseException as panic:  # as Rust libraries raise; unreported, it would look hung
+            crash = RuntimeError(f"the engine's thread raised {type(panic).__name__}")
+            crash.__cause__ = panic
+            self._loop.call_soon_threadsafe(self._end, crash)
         else:
             self._loop.call_soon_threadsafe(self._end, None)
 

@@ -35,6 +35,7 @@ from kvrelay.worker.memory import (
     step_limits,
 )
 from kvrelay_kernels import Backend, cpu, load_kernels
+from kvrelay_kernels.batch import Span
 
 logger = logging.getLogger(__name__)
 
@@ -141,7 +142,8 @@ def load_model(spec: WorkerSpec, hardware: Hardware, shard: Shard = WHOLE) -> Lo
     )
     has_tower = spec.model.image_token is not None and shard.rank == 0
     tower = VisionTower(folder, weights, storage) if has_tower else None
-    identity = " as ".join(filter(None, (weights.identity()[:16], options.quantization)))
+    digest = "" if shard.rank else weights.identity()[:16]  # only rank 0 has a fingerprint to give
+    identity = " as ".join(filter(None, (digest, options.quantization)))
     return LoadedModel(decoder, tower, identity, shared.nbytes if shared else 0)
 
 
@@ -169,7 +171,8 @@ def _start_runner(spec: WorkerSpec, pool_tokens: int | None) -> ModelRunner:
     model = load_model(spec, hardware, tp_workers.shard if tp_workers else WHOLE)
 
     config, page_size = spec.model.digest(), options.page_size
-    fingerprint = Fingerprint(model.identity, dtype, page_size, config, options.kv_cache_dtype)
+    kv_dtype, version = options.kv_cache_dtype, options.weight_version or ""
+    fingerprint = Fingerprint(model.identity, dtype, page_size, config, kv_dtype, version)
     capacity, kv_only = _capacity(spec, model, pool_tokens), spec.role == "prefill"
     make_runner = partial(TpRunner, tp_workers) if tp_workers else ModelRunner
     runner = make_runner(model.decoder, fingerprint, capacity, kv_only=kv_only, tower=model.tower)
@@ -180,12 +183,24 @@ def _start_runner(spec: WorkerSpec, pool_tokens: int | None) -> ModelRunner:
         *(held, f"{tokens:,}", gib),
     )
     runner.warm_up()
+    if not kv_only:
+        _check_finite(runner)
     if device.type == "cuda" and backend == "triton" and options.cuda_graphs:
         _capture_graphs(runner)
     if backend == "cpu" and ranks == 1 and not kv_only:
         with suppress(cpu.NotRecordableError):  # its steps give the same bits, a little later
             runner.capture_cpu_graphs()
     return runner
+
+
+def _check_finite(runner: ModelRunner) -> None:
+    """One token passes through all the weights but other tokens' embeddings and some experts."""
+    logits = runner.model.logits(runner.run([Span([0], 0, [0])]))
+    if not logits.amax().isfinite():
+        raise StartupError(
+            "the model's output is NaN or infinite; its checkpoint is damaged, "
+            "or needs a wider --dtype"
+        )
 
 
 def _capture_graphs(runner: ModelRunner) -> None:

@@ -1,6 +1,7 @@
 """The process of a rank other than 0: it does as its standard input says."""
 
 import ctypes
+import logging
 import os
 import signal
 import sys
@@ -15,8 +16,11 @@ from kvrelay.engine.tensor_parallel import commands
 from kvrelay.engine.tensor_parallel.group import join_group, on_every_rank, receive, send
 from kvrelay.errors import RankLostError, StartupError
 from kvrelay.heap import begin_loading, end_loading
+from kvrelay.logs import start_logging
 from kvrelay.worker.startup import choose_hardware, load_model
 from kvrelay_kernels.batch import Span
+
+logger = logging.getLogger(__name__)
 
 _PR_SET_PDEATHSIG = 1
 
@@ -27,6 +31,7 @@ def follow(orders: Iterator[commands.Command]) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if not isinstance(join, commands.Join) or os.getppid() != join.leader_pid:
         return
+    start_logging(f"rank-{join.rank}", "warning", join.spec.cluster.log_format)
     spec, hardware = join.spec, choose_hardware(join.spec)
     if hardware.device.type == "cuda":
         torch.cuda.set_device(join.rank)
@@ -45,7 +50,7 @@ def follow(orders: Iterator[commands.Command]) -> None:
                 try:
                     runner.capture_graphs(on_every_rank(cuda_capture(), runner.device))
                 except CaptureError as error:
-                    print(f"rank-{join.rank}: no CUDA graphs: {error}", file=sys.stderr, flush=True)
+                    logger.warning("no CUDA graphs: %s", error)
             case commands.Run(shapes, is_eager):
                 spans = [Span([0] * length, start, pages) for length, start, pages in shapes]
                 runner.run(spans, None, no_embeddings if is_eager else None)
@@ -65,7 +70,7 @@ def main() -> None:
         with torch.inference_mode():
             follow(map(decoder.decode, sys.stdin.buffer))
     except (StartupError, RankLostError) as error:
-        print(f"{sys.argv[1]}: {error}", file=sys.stderr, flush=True)
+        logger.error("%s", error)
     os._exit(1)
 
 

@@ -12,7 +12,7 @@ import torch
 from msgspec.structs import replace
 
 from kvrelay import __version__
-from kvrelay.cores import quota_threads
+from kvrelay.cgroups import quota_threads
 from kvrelay.options import BY_DEVICE, DecodeOptions
 from kvrelay.worker.memory import GIB
 from kvrelay.worker.startup import choose_hardware

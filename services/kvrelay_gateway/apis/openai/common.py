@@ -96,6 +96,7 @@ class OpenAiEncoder(ABC):
             "object": self._kind,
             "created": self._created,
             "model": reply.model,
+            "system_fingerprint": reply.fingerprint,
             "choices": choices,
         }
 

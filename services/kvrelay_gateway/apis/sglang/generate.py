@@ -22,6 +22,9 @@ from kvrelay_gateway.output.events import Event, Finish, Start, Token, joined
 from kvrelay_gateway.output.reply import Reply
 
 DEFAULT_MAX_TOKENS = 128
+# An event repeats all before it, so a long one waits until it has a new token for this many bytes.
+# Otherwise a stream would grow with the square of its length.
+BYTES_PER_NEW_TOKEN = 2**13
 RENAMED = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
@@ -48,6 +51,7 @@ class GenerateBody(Struct, kw_only=True):
     return_input_ids: bool = False
     priority: int = 0
     cache_salt: str | None = None
+    service_tier: str | None = None
     # This field is kvrelay's. `text` then follows the messages as the start of the reply.
     messages: Messages | None = None
     continue_final_message: bool = False
@@ -78,6 +82,7 @@ class Generate(Api):
         given = {RENAMED.get(k, k): v for k, v in body.sampling_params.items() if v is not None}
         with renaming_fields(names):
             given |= {"priority": body.priority, "cache_salt": body.cache_salt}
+            given["service_tier"] = body.service_tier
             fields = convert_fields(given, GenerationFields)
             sampling, prompts = fields.sampling(DEFAULT_MAX_TOKENS), _prompts(body)
         start = body.logprob_start_len
@@ -124,11 +129,27 @@ def _images(body: GenerateBody, prompts: int) -> list[list[ImageUrl]]:
     return groups
 
 
+class _JsonList:
+    """Each item is encoded once, however many events repeat it."""
+
+    def __init__(self) -> None:
+        self._items = bytearray()  # each after a comma
+
+    def extend(self, items: Sequence[object]) -> None:
+        if items:
+            self._items += b"," + msgspec.json.encode(items)[1:-1]
+
+    def raw(self) -> msgspec.Raw:
+        return msgspec.Raw(b"[" + self._items[1:] + b"]")
+
+
 @dataclass
 class _ChoiceSoFar:
     text: str = ""
-    scored_prompt: list[Token] = field(default_factory=list)
-    tokens: list[Token] = field(default_factory=list)
+    num_tokens: int = 0
+    next_event_at: int = 0  # in tokens
+    ids: _JsonList = field(default_factory=_JsonList)
+    logprobs: defaultdict[str, _JsonList] = field(default_factory=lambda: defaultdict(_JsonList))
 
 
 class GenerateEncoder:
@@ -140,51 +161,65 @@ class GenerateEncoder:
         self._so_far: defaultdict[int, _ChoiceSoFar] = defaultdict(_ChoiceSoFar)
 
     def chunk(self, reply: Reply, index: int, events: list[Event]) -> bytes:
-        return sse_event(self.choice(reply, index, events))
+        so_far = self._extend(index, events, reply.vocabulary)
+        if so_far.num_tokens < so_far.next_event_at and not isinstance(events[-1], Finish):
+            return b""
+        event = sse_event(self._describe(reply, index, so_far, events[-1]))
+        so_far.next_event_at = so_far.num_tokens + len(event) // BYTES_PER_NEW_TOKEN
+        return event
 
     def closing_chunk(self, reply: Reply) -> bytes:
         return b""
 
     def choice(self, reply: Reply, index: int, events: list[Event]) -> Json:
-        so_far, job, last = self._so_far[index], reply.jobs[index], events[-1]
+        so_far = self._extend(index, events, reply.vocabulary)
+        return self._describe(reply, index, so_far, events[-1])
+
+    def body(self, reply: Reply, choices: list[msgspec.Raw]) -> object:
+        return choices if self._is_batch else choices[0]
+
+    def _extend(self, index: int, events: list[Event], vocabulary: Vocabulary) -> _ChoiceSoFar:
+        so_far, tokens = self._so_far[index], [x for x in events if isinstance(x, Token)]
         so_far.text += joined(events)
-        so_far.tokens += [each for each in events if isinstance(each, Token)]
-        if isinstance(events[0], Start):
-            so_far.scored_prompt = events[0].scored_prompt
+        so_far.num_tokens += len(tokens)
+        so_far.ids.extend([token.id for token in tokens])
+        if self._with_logprobs:
+            if isinstance(events[0], Start):
+                self._add_logprobs(so_far, "input", events[0].scored_prompt, vocabulary)
+            self._add_logprobs(so_far, "output", tokens, vocabulary)
+        if isinstance(events[-1], Finish):
+            del self._so_far[index]
+        return so_far
+
+    def _describe(self, reply: Reply, index: int, so_far: _ChoiceSoFar, last: Event) -> Json:
+        job = reply.jobs[index]
         assert job.report is not None
         meta: Json = {
             "id": reply.id,
             "finish_reason": {"type": last.reason} if isinstance(last, Finish) else None,
             "prompt_tokens": len(job.prompt),
-            "completion_tokens": len(so_far.tokens),
+            "completion_tokens": so_far.num_tokens,
             "cached_tokens": job.report.cached_tokens,
+            "system_fingerprint": reply.fingerprint,
+            **{name: entries.raw() for name, entries in so_far.logprobs.items()},
         }
-        if self._with_logprobs:
-            meta |= self._logprobs("input", so_far.scored_prompt, reply.vocabulary)
-            meta |= self._logprobs("output", so_far.tokens, reply.vocabulary)
         if reply.is_finished if self._is_stream else index == 0:
             meta["stats"] = reply.stats()
-        ids = [token.id for token in so_far.tokens]
-        choice: Json = {"text": so_far.text, "output_ids": ids, "meta_info": meta}
+        choice: Json = {"text": so_far.text, "output_ids": so_far.ids.raw(), "meta_info": meta}
         if self._is_batch:
             choice["index"] = index
         if self._with_input_ids and isinstance(last, Finish):
             choice["input_ids"] = job.prompt.tolist()
         return choice
 
-    def body(self, reply: Reply, choices: list[msgspec.Raw]) -> object:
-        return choices if self._is_batch else choices[0]
-
-    def _logprobs(self, side: str, tokens: list[Token], vocabulary: Vocabulary) -> Json:
+    def _add_logprobs(
+        self, so_far: _ChoiceSoFar, side: str, tokens: list[Token], vocabulary: Vocabulary
+    ) -> None:
         def entry(id: int, value: float | None) -> list[object]:
             return [value, id, vocabulary.label(id) if self._with_token_text else None]
 
-        chosen = [
-            entry(token.id, token.logprob.value if token.logprob else None) for token in tokens
-        ]
-        fields: Json = {f"{side}_token_logprobs": chosen}
+        chosen = [entry(each.id, each.logprob.value if each.logprob else None) for each in tokens]
+        so_far.logprobs[f"{side}_token_logprobs"].extend(chosen)
         if self._with_top:
-            fields[f"{side}_top_logprobs"] = [
-                token.logprob and [entry(*each) for each in token.logprob.top] for token in tokens
-            ]
-        return fields
+            top = [x.logprob and [entry(*each) for each in x.logprob.top] for x in tokens]
+            so_far.logprobs[f"{side}_top_logprobs"].extend(top)

@@ -38,9 +38,10 @@ class InfoRoutes:
 
     async def _server_info(self, request: web.Request) -> web.Response:
         options, served = asdict(self._inputs.options), self._cluster.model
-        del options["api_key"]
+        del options["api_key"], options["api_key_label"]
         learnt = served and {
             "max_total_num_tokens": served.pool_tokens,
+            "weight_version": served.fingerprint.version or None,
             **asdict(served.fingerprint),
         }
         return json_response(options | self._model | (learnt or {}) | {"version": __version__})

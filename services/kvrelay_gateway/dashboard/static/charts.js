@@ -3,6 +3,7 @@
 import { $, count, duration, element, percent, setText } from "./dom.js";
 import { Plot } from "./plot.js";
 
+const MEDIAN_SECONDS = 10; // over which the gateway takes its percentiles
 const RATE_SECONDS = 5;
 const HIT_SECONDS = 30;
 
@@ -10,31 +11,33 @@ class Chart {
   #value = element("span", "–");
   #note = element("p.muted");
 
-  constructor(title, hue, unit, format) {
+  constructor(title, hue, unit, format, seconds) {
+    this.seconds = seconds;
     this.format = format;
     this.plot = new Plot(format);
-    const figure = element("p.figure", this.#value, element("small", unit));
+    const figure = element("p.figure", this.#value, element("small", `${unit}, last ${seconds} s`));
     const parts = [element("h2", title), figure, this.#note, this.plot.element];
     $("#charts").append(element(`section.card.chart.${hue}`, ...parts));
   }
 
-  draw(values, note, options) {
-    const latest = values.findLast((value) => value !== null);
-    setText(this.#value, latest === undefined ? "–" : this.format(latest));
-    setText(this.#note, latest === undefined ? "no requests lately" : note);
+  /** `latest` is the figure for its window, or null if nothing happened in that. */
+  draw(values, latest, note, options) {
+    setText(this.#value, latest === null ? "–" : this.format(latest));
+    setText(this.#note, latest === null ? "no requests lately" : note);
     this.plot.draw(values, options);
   }
 }
 
-const firstToken = new Chart("Time to first token", "prefill", "median", duration);
-const tokenGap = new Chart("Token gap", "decode", "median", duration);
-const throughput = new Chart("Throughput", "decode", "tokens/s out", count);
-const hitRate = new Chart("Cache hit rate", "cached", "of prompt tokens", percent);
+const firstToken = new Chart("Time to first token", "prefill", "median", duration, MEDIAN_SECONDS);
+const tokenGap = new Chart("Token gap", "decode", "median", duration, MEDIAN_SECONDS);
+const throughput = new Chart("Throughput", "decode", "tokens/s out", count, RATE_SECONDS);
+const hitRate = new Chart("Cache hit rate", "cached", "of prompt tokens", percent, HIT_SECONDS);
 
 function drawDurations(chart, history, field) {
   const [medians, tail] = [0, 1].map((at) => history.map((sample) => sample[field]?.[at] ?? null));
-  const slowest = tail.findLast((value) => value !== null) ?? 0;
-  chart.draw(medians, `95th percentile ${duration(slowest)}`, { tail, least: 1 });
+  const latest = (values) => values.slice(-chart.seconds).findLast((x) => x !== null) ?? null;
+  const note = `95th percentile ${duration(latest(tail) ?? 0)}`;
+  chart.draw(medians, latest(medians), note, { tail, least: 1 });
 }
 
 const total = (samples, field) => samples.reduce((sum, sample) => sum + (sample[field] ?? 0), 0);
@@ -53,7 +56,9 @@ export function drawCharts(history) {
   drawDurations(tokenGap, history, "token_gap_ms");
   const rate = (field) => rolling(history, field, "seconds", RATE_SECONDS);
   const tokensIn = `${count(rate("prompt_tokens").at(-1) ?? 0)} tokens/s in`;
-  throughput.draw(rate("output_tokens"), tokensIn, { least: 10 });
-  const spared = `${count(total(history, "hit_tokens"))} tokens reused`;
-  hitRate.draw(rolling(history, "hit_tokens", "prompt_tokens", HIT_SECONDS), spared, { least: 1 });
+  const output = rate("output_tokens");
+  throughput.draw(output, output.at(-1) || null, tokensIn, { least: 10 });
+  const hits = rolling(history, "hit_tokens", "prompt_tokens", HIT_SECONDS);
+  const spared = `${count(total(history.slice(-HIT_SECONDS), "hit_tokens"))} tokens reused`;
+  hitRate.draw(hits, hits.at(-1) ?? null, spared, { least: 1 });
 }

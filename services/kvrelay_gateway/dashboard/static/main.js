@@ -3,7 +3,8 @@
 import { key, readFeed } from "./api.js";
 import { drawCharts } from "./charts.js";
 import { $, setText } from "./dom.js";
-import { resetPlayground, setUpPlayground } from "./playground.js";
+import { drawEvents } from "./events.js";
+import { forgetEverything, setUpPlayground } from "./playground.js";
 import { drawStages, showAdvice } from "./stages.js";
 import { drawTree } from "./tree.js";
 
@@ -34,6 +35,7 @@ function draw(feed) {
   setText($("#model"), feed.model);
   document.title = `kvrelay · ${feed.model}`;
   drawStages(feed);
+  drawEvents(feed.events);
   drawCharts(feed.history);
   drawTree(feed);
   setUpPlayground(feed.has_chat_template, poll);
@@ -48,7 +50,7 @@ function askForKey(problem) {
   clearTimeout(timer);
   latestPoll++;
   key.forget();
-  resetPlayground();
+  forgetEverything();
   setLink("locked");
   $("main").hidden = $("#forget-key").hidden = true;
   $("#key-form").hidden = false;

@@ -2,6 +2,7 @@
 
 import { stream } from "./api.js";
 import { $, element, setText } from "./dom.js";
+import { forgetDraft, loadDraft, saveDraft } from "./drafts.js";
 import { ReplyView } from "./reply.js";
 
 const EXAMPLE_SCHEMA = {
@@ -20,7 +21,7 @@ const COMPLETION_HINT = "This model has no chat template, so it continues the te
 const NEAR_END_PX = 40;
 
 const transcript = $("#transcript");
-let turns = [];
+let turns = loadDraft();
 let inFlight = null; // its AbortController
 let canChat = true;
 let onReplyEnd = () => {};
@@ -31,10 +32,37 @@ export function setUpPlayground(hasChatTemplate, afterEachReply) {
   setText($("#hint"), canChat ? CHAT_HINT : COMPLETION_HINT);
 }
 
-export function resetPlayground() {
+function clearConversation() {
   inFlight?.abort();
   turns = [];
   transcript.replaceChildren();
+}
+
+/** Leaves nothing for whoever gives the next key. */
+export function forgetEverything() {
+  clearConversation();
+  $("#composer").reset();
+  $("#form-error").textContent = "";
+  showWhatIsOn();
+  forgetDraft();
+}
+
+function showWhatIsOn() {
+  const on = { "system prompt on": $("#system"), "schema on": $("#schema") };
+  const labels = Object.keys(on).filter((label) => on[label].value.trim());
+  setText($("#settings-on"), labels.map((label) => `· ${label}`).join(" "));
+}
+
+function onEdit() {
+  showWhatIsOn();
+  saveDraft(turns);
+}
+
+/** People also paste OpenAI's `response_format`, or the `{name, schema}` inside it. */
+function unwrap(pasted) {
+  const named = pasted?.json_schema ?? pasted;
+  const isWrapper = named?.schema && !("properties" in named);
+  return isWrapper ? named.schema : pasted;
 }
 
 /** Throws an error that names the field that is wrong. */
@@ -50,7 +78,7 @@ function readSettings() {
   const text = $("#schema").value.trim();
   if (!text) return settings;
   try {
-    const json_schema = { name: "reply", schema: JSON.parse(text) };
+    const json_schema = { name: "reply", schema: unwrap(JSON.parse(text)) };
     return { ...settings, response_format: { type: "json_schema", json_schema } };
   } catch (error) {
     throw new Error(`The schema is not JSON: ${error.message}`);
@@ -110,9 +138,13 @@ async function send(text, settings) {
   } else {
     $("#message").value ||= text; // to be sent again
   }
+  onEdit();
   onReplyEnd();
 }
 
+// The button changes its meaning at a click, so the second of a double click must do nothing.
+$("#send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+$("#composer").addEventListener("input", onEdit);
 $("#composer").addEventListener("submit", (event) => {
   event.preventDefault();
   const text = $("#message").value;
@@ -134,8 +166,23 @@ $("#message").addEventListener("keydown", (event) => {
 $("#playground").addEventListener("keydown", (event) => {
   if (event.key === "Escape") inFlight?.abort();
 });
-$("#clear").addEventListener("click", resetPlayground);
-$("#example").addEventListener("click", () => {
-  $("#schema").value = JSON.stringify(EXAMPLE_SCHEMA, null, 2);
-  $("#message").value ||= "Describe Lisbon.";
+$("#clear").addEventListener("click", () => {
+  clearConversation();
+  onEdit();
 });
+$("#example").addEventListener("click", () => {
+  const [example, typed] = [JSON.stringify(EXAMPLE_SCHEMA, null, 2), $("#schema").value.trim()];
+  if (typed && typed !== example) {
+    return setText($("#form-error"), "Your schema is kept. Empty its box to get the example.");
+  }
+  $("#schema").value = example;
+  $("#message").value ||= "Describe Lisbon.";
+  $("#form-error").textContent = "";
+  onEdit();
+});
+
+for (const { role, content } of turns) {
+  const isUser = role === "user";
+  transcript.append(isUser ? element("p.user.text", content) : ReplyView.of(content).element);
+}
+showWhatIsOn();

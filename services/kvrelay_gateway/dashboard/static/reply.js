@@ -32,6 +32,14 @@ export class ReplyView {
     this.#write("sampled", rest); // what was held back until the end
   }
 
+  /** For a reply from before the page was loaded, whose timeline is gone. */
+  static of(text) {
+    const view = new ReplyView(false);
+    view.#write("sampled", text);
+    view.end(null);
+    return view;
+  }
+
   /** `note` is an element that says why it ended early. */
   end(note) {
     if (note) this.element.append(note);
@@ -51,6 +59,12 @@ function legend(...entries) {
   return element("ul.legend", ...entries.map(item));
 }
 
+/** Forced tokens can come with the first, so their time is that of the prompt's step too. */
+function speed(tokens, { prefill_ms, decode_ms, forced_tokens }) {
+  if (forced_tokens || !decode_ms) return (1000 * tokens) / (prefill_ms + decode_ms);
+  return (1000 * (tokens - 1)) / decode_ms;
+}
+
 function timeline(usage, stats, finishReason) {
   const times = PHASES.map((phase) => [phase, stats[`${phase}_ms`]]);
   const whole = times.reduce((sum, [, ms]) => sum + ms, 0);
@@ -62,7 +76,7 @@ function timeline(usage, stats, finishReason) {
   const tokens = usage.completion_tokens;
   const facts = [
     `${plural(tokens, "token")} in ${plural(stats.model_steps, "step")}`,
-    tokens > 1 && stats.decode_ms && `${count((1000 * (tokens - 1)) / stats.decode_ms)} tokens/s`,
+    tokens > 1 && `${count(speed(tokens, stats))} tokens/s`,
     stats.forced_tokens && `${count(stats.forced_tokens)} forced`,
     stats.accepted_tokens && `${count(stats.accepted_tokens)} drafted`,
     stats.resumes && `resumed ${plural(stats.resumes, "time")}`,

@@ -1,12 +1,13 @@
 // Which role to scale, and the stages of a request: the queue, prefill and decode.
 
 import { $, bar, count, element, percent, plural, setShare, setText } from "./dom.js";
+import { describe } from "./events.js";
 import { Plot } from "./plot.js";
 
 const GAUGE_MARK = 0.8; // where cluster.css draws a pressure of 1
 
 const PREFILL_SHORT = "Prompts arrive faster than they are computed.";
-const DECODE_SHORT = "The decode workers are running out of KV or of slots.";
+const DECODE_SHORT = "The decode workers are short of KV, of slots, or of time for short prompts.";
 const ADVICE = {
   none: ["Both roles have room", "Nothing needs scaling at this load."],
   prefill: ["Add a prefill worker", PREFILL_SHORT],
@@ -94,12 +95,20 @@ export function showAdvice(kind, headline, reason) {
   setText($("#advice p"), reason);
 }
 
+function drawAdvice({ advice, trouble, roles }) {
+  if (advice !== "none" || !trouble) return showAdvice(advice, ...ADVICE[advice]);
+  const left = `${plural(roles[trouble.role].ready, `${trouble.role} worker`)} ready.`;
+  showAdvice("trouble", describe(trouble), left);
+}
+
 export function drawStages(feed) {
-  const { queued_prompt_tokens, decode_pool_use, decode_slot_use } = feed.signals;
+  const { queued_prompt_tokens, decode_prompt_tokens } = feed.signals;
+  const { decode_pool_use, decode_slot_use } = feed.signals;
   const where = feed.roles.prefill.ready ? "" : ", by the decode workers";
-  showAdvice(feed.advice, ...ADVICE[feed.advice]);
+  drawAdvice(feed);
   queue.draw(feed);
   prefill.draw(feed, `Now ${plural(queued_prompt_tokens, "prompt token")} to compute${where}`);
   const [pool, slots] = [decode_pool_use, decode_slot_use].map(percent);
-  decode.draw(feed, `Now ${pool} of KV and ${slots} of slots in use`);
+  const own = `${plural(decode_prompt_tokens, "prompt token")} to compute`;
+  decode.draw(feed, `Now ${pool} of KV and ${slots} of slots in use, and ${own}`);
 }

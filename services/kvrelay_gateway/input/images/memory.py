@@ -9,29 +9,43 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from kvrelay.protocol.images import tiles_of, with_pixels
-from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.budget import Budget
+from kvrelay_gateway.limits import MAX_IMAGE_BYTES
 from kvrelay_gateway.scheduling.job import Job
-
-MAX_HELD_BYTES = 2 * 2**30
 
 
 class ImageMemory:
     """It belongs to the event loop."""
 
-    def __init__(self, limit: int = MAX_HELD_BYTES) -> None:
-        self.held_bytes = 0
-        self._limit = limit
-        self._holders: Counter[int] = Counter()  # by id, since requests share recent pictures
+    def __init__(self, limit: int = MAX_IMAGE_BYTES) -> None:
+        self._budget = Budget(limit, f"requests in hand hold {limit} bytes of images")
+        # By tenant and id, since a tenant's requests share recent pictures.
+        self._holders: Counter[tuple[str, int]] = Counter()
+
+    @property
+    def held_bytes(self) -> int:
+        return self._budget.held.total()
 
     @contextmanager
-    def holding(self, *buffers: bytes) -> Iterator[None]:
+    def holding_tiles(self, jobs: Sequence[Job]) -> Iterator[None]:
+        """At the end the jobs lose their pixels, which need not wait for the garbage collector."""
+        by_prompt = {id(job.images): job.images for job in jobs if job.images}
+        try:
+            pixels = [tile.pixels for each in by_prompt.values() for tile in tiles_of(each)]
+            with self._holding(jobs[0].tenant, pixels):
+                yield
+        finally:
+            bare = {key: with_pixels(each, lambda _: b"") for key, each in by_prompt.items()}
+            for job in jobs:
+                job.images = bare.get(id(job.images), ())
+
+    @contextmanager
+    def _holding(self, tenant: str, buffers: list[bytes]) -> Iterator[None]:
         """Raises a 429 if there is no room for them."""
-        sizes = {id(each): len(each) for each in buffers}
-        more = sum(size for key, size in sizes.items() if key not in self._holders)
-        if self.held_bytes + more > self._limit:
-            problem = f"requests in hand hold {self.held_bytes // 2**20} MiB of images"
-            raise ApiError(429, f"the queue is full: {problem}", code="queue_full")
-        self.held_bytes += more
+        sizes = {(tenant, id(each)): len(each) for each in buffers}
+        if more := sum(size for key, size in sizes.items() if key not in self._holders):
+            self._budget.check(tenant, more)
+            self._budget.add(tenant, more)
         self._holders.update(sizes.keys())
         try:
             yield
@@ -40,16 +54,4 @@ class ImageMemory:
                 if (count := self._holders.pop(key)) > 1:
                     self._holders[key] = count - 1
                 else:
-                    self.held_bytes -= size
-
-    @contextmanager
-    def holding_tiles(self, jobs: Sequence[Job]) -> Iterator[None]:
-        """At the end the jobs lose their pixels, which need not wait for the garbage collector."""
-        by_prompt = {id(job.images): job.images for job in jobs if job.images}
-        try:
-            with self.holding(*(x.pixels for each in by_prompt.values() for x in tiles_of(each))):
-                yield
-        finally:
-            bare = {key: with_pixels(each, lambda _: b"") for key, each in by_prompt.items()}
-            for job in jobs:
-                job.images = bare.get(id(job.images), ())
+                    self._budget.add(tenant, -size)

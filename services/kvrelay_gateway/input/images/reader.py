@@ -37,8 +37,8 @@ class ImageReader:
         self._recent: OrderedDict[Hashable, Picture] = OrderedDict()
         self._lock = threading.Lock()
 
-    def read(self, field: str, urls: Sequence[ImageUrl], tenant: Hashable = None) -> list[Picture]:
-        """Only a tenant's own files are spared decoding, or timing would tell of another's."""
+    def read(self, field: str, urls: Sequence[ImageUrl], scope: Hashable = None) -> list[Picture]:
+        """Only a cache scope's own files are spared decoding, or timing would tell of another's."""
         if urls and not self._processor:
             raise bad_field(field, "this model takes no images")
         if len(urls) > (most := self._options.max_images):
@@ -49,7 +49,7 @@ class ImageReader:
                 deadline = time.monotonic() + download_seconds
                 file = self._sources.read(url.url, deadline)
                 download_seconds = deadline - time.monotonic()
-                pictures.append(self._picture(file, url.detail != "low", tenant))
+                pictures.append(self._picture(file, url.detail != "low", scope))
             except BadImage as error:
                 raise bad_field(field, f"image {number} {error}", "invalid_image") from error
             tile_bytes += sum(len(tile.pixels) for tile in pictures[-1].tiles)
@@ -57,12 +57,12 @@ class ImageReader:
                 raise bad_field(field, f"its images' tiles have more than {MAX_TILE_BYTES} bytes")
         return pictures
 
-    def _picture(self, file: bytes, is_split: bool, tenant: Hashable) -> Picture:
-        key = tenant, sha256(file).digest(), is_split
+    def _picture(self, file: bytes, is_split: bool, scope: Hashable) -> Picture:
+        key = scope, sha256(file).digest(), is_split
         with self._lock:
             picture = self._recent.get(key)
         picture = picture or self._cut(file, is_split)
-        if tenant is not None:
+        if scope is not None:
             with self._lock:
                 self._recent[key] = picture
                 self._recent.move_to_end(key)

@@ -1,16 +1,18 @@
 """Compiles each new grammar once in a disposable process, since a grammar can crash llguidance."""
 
 import asyncio
+import re
 import socket
 import subprocess
 import sys
-import tempfile
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
+from dataclasses import dataclass
 
 import msgspec
 
+from kvrelay.files import temporary_file
 from kvrelay.tokenizer import TokenizerInfo
-from kvrelay_gateway.errors import bad_field
+from kvrelay_gateway.errors import ApiError, bad_field
 from kvrelay_gateway.input.structured.sources import GrammarSource
 from kvrelay_gateway.input.structured.validation import (
     TIME_LIMIT_SECONDS,
@@ -20,21 +22,31 @@ from kvrelay_gateway.input.structured.validation import (
 from kvrelay_gateway.limits import MAX_GRAMMAR_CHARS, MAX_SCHEMA_REFS
 
 CACHED_RESULTS = 256
-CONCURRENT_CHECKS = 4
+CHECKS_OF_A_TENANT = 4  # at once
+CHECKS_OF_ALL = 8
+
+
+@dataclass
+class _Check:
+    task: asyncio.Task[ValidationResult]
+    waiters: int = 0
 
 
 class GrammarChecker:
     """Its helper holds the tokenizer, forks for each check, and exits when the gateway does."""
 
     def __init__(self, tokenizer: TokenizerInfo) -> None:
-        self._tokenizer = tokenizer
-        self._results: OrderedDict[ValidationRequest, asyncio.Task[ValidationResult]] = (
-            OrderedDict()
+        self._tokenizer = temporary_file(msgspec.json.encode(tokenizer))
+        # Both are by tenant too, or a quick answer would tell that another had sent the grammar.
+        self._results: OrderedDict[tuple[str, ValidationRequest], ValidationResult] = OrderedDict()
+        self._running: dict[tuple[str, ValidationRequest], _Check] = {}
+        self._slots = asyncio.Semaphore(CHECKS_OF_ALL)
+        self._own_slots = defaultdict[str, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(CHECKS_OF_A_TENANT)
         )
-        self._slots = asyncio.Semaphore(CONCURRENT_CHECKS)
         self._helper, self._channel = self._start_helper()
 
-    async def check(self, source: GrammarSource) -> str:
+    async def check(self, source: GrammarSource, tenant: str = "") -> str:
         """Returns the grammar as workers take it."""
         texts = [each for each in (source.frame, source.body) if each]
         if sum(map(len, texts)) > MAX_GRAMMAR_CHARS:
@@ -42,42 +54,57 @@ class GrammarChecker:
         if sum(each.count('"$ref"') for each in texts) > MAX_SCHEMA_REFS:
             raise bad_field(source.field, f"may have at most {MAX_SCHEMA_REFS} uses of $ref")
 
-        request = ValidationRequest(source.frame, source.body)
-        task = self._results.pop(request, None) or asyncio.create_task(self._try(request))
-        self._results[request] = task
+        key = tenant, ValidationRequest(source.frame, source.body)
+        try:
+            result = self._results.pop(key, None) or await self._join_check(*key)
+        except OSError as error:
+            raise ApiError(503, f"the grammar could not be checked just now: {error}") from error
+        if result.grammar is None and not result.error:  # a busy host may be to blame
+            limit = f"too deep or complex to compile; the limit is {TIME_LIMIT_SECONDS} s"
+            raise bad_field(source.field, limit)
+        self._results[key] = result
         if len(self._results) > CACHED_RESULTS:
             self._results.popitem(last=False)
-        result = await asyncio.shield(task)  # other requests may be waiting for it too
-        if result.grammar is not None:
-            return result.grammar
-        if not result.error:  # a busy host may be to blame, so it gets another try next time
-            self._results.pop(request, None)
-        limit = f"too deep or complex to compile; the limit is {TIME_LIMIT_SECONDS} s"
-        raise bad_field(source.field, result.error or limit)
+        if result.grammar is None:
+            raise bad_field(source.field, _explain(source, result.error))
+        return result.grammar
 
-    async def _try(self, request: ValidationRequest) -> ValidationResult:
-        async with self._slots:
+    async def _join_check(self, tenant: str, request: ValidationRequest) -> ValidationResult:
+        """Requests with the same grammar share a check, which ends if they all leave."""
+        if not (check := self._running.get((tenant, request))):
+            task = asyncio.create_task(self._try(tenant, request))
+            check = self._running[tenant, request] = _Check(task)
+        check.waiters += 1
+        try:
+            return await asyncio.shield(check.task)
+        finally:
+            check.waiters -= 1
+            if not check.waiters:
+                self._running.pop((tenant, request)).task.cancel()
+
+    async def _try(self, tenant: str, request: ValidationRequest) -> ValidationResult:
+        async with self._own_slots[tenant], self._slots:
             if self._helper.poll() is not None:
                 self._channel.close()
                 self._helper, self._channel = self._start_helper()
-            ours, theirs = socket.socketpair()
-            reader, writer = await asyncio.open_connection(sock=ours)
-            try:
+            loop, (ours, theirs) = asyncio.get_running_loop(), socket.socketpair()
+            with ours:  # closing it ends the check's process
                 with theirs:
                     socket.send_fds(self._channel, [b"."], [theirs.fileno()])
-                writer.write(msgspec.json.encode(request))
-                writer.write_eof()
-                return msgspec.json.decode(await reader.read(), type=ValidationResult)
-            except (OSError, msgspec.DecodeError):  # it died without an answer
-                return ValidationResult()
-            finally:
-                writer.close()
+                ours.setblocking(False)
+                answer = bytearray()
+                try:
+                    await loop.sock_sendall(ours, msgspec.json.encode(request) + b"\n")
+                    while piece := await loop.sock_recv(ours, 2**16):
+                        answer += piece
+                    return msgspec.json.decode(answer, type=ValidationResult)
+                except (ConnectionError, msgspec.DecodeError):  # it died without an answer
+                    return ValidationResult()
 
     def _start_helper(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
         channel, theirs = socket.socketpair()
-        with theirs, tempfile.TemporaryFile() as tokenizer:
-            tokenizer.write(msgspec.json.encode(self._tokenizer))
-            tokenizer.seek(0)
+        self._tokenizer.seek(0)
+        with theirs:
             helper = subprocess.Popen(
                 [
                     sys.executable,
@@ -86,8 +113,15 @@ class GrammarChecker:
                     "kvrelay_gateway.input.structured.validation",
                     str(theirs.fileno()),
                 ],
-                stdin=tokenizer,
+                stdin=self._tokenizer,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # or Ctrl-C would end it before the drain does
             )
         return helper, channel
+
+
+def _explain(source: GrammarSource, error: str) -> str:
+    """llguidance points into the Lark, which for a schema is ours and means nothing to a client."""
+    if source.body and not source.is_json:
+        return error
+    return re.sub(r"at \d+\(\d+\): ", "", re.split(r"\n +\d+ \| ", error)[0]).strip()

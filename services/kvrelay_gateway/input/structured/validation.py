@@ -1,7 +1,9 @@
 """The checker's helper process. It forks for each socket that it is passed, and answers on it."""
 
+import fcntl
 import os
 import resource
+import select
 import signal
 import socket
 import sys
@@ -57,8 +59,14 @@ def _answer(channel: socket.socket, tokenizer: LLTokenizer) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # a crash may quote the grammar
     threading.stack_size(STACK_BYTES)
-    request = msgspec.json.decode(channel.makefile("rb").read(), type=ValidationRequest)
+    request = msgspec.json.decode(channel.makefile("rb").readline(), type=ValidationRequest)
+    # The gateway sends nothing more, so SIGIO means that it has hung up, and ends this process.
+    fcntl.fcntl(channel, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(channel, fcntl.F_SETFL, os.O_ASYNC)
+    if select.select([channel], [], [], 0)[0]:
+        return
     result = ThreadPoolExecutor(1).submit(validate, request, tokenizer).result()
+    fcntl.fcntl(channel, fcntl.F_SETFL, 0)
     channel.sendall(msgspec.json.encode(result))
 
 

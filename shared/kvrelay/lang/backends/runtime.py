@@ -53,7 +53,7 @@ class Runtime(RuntimeEndpoint):
         self.pid = process.pid
         self._stop = weakref.finalize(self, _stop, process)
         try:
-            banners = (re.match(r"Serving .* at (\S+)", line) for line in process.stdout or ())
+            banners = (re.search(r"Serving .* at (\S+)", line) for line in process.stdout or ())
             if not (banner := next(filter(None, banners), None)):
                 errors = [line for line in self.log.splitlines() if "error" in line]
                 raise BackendError("the server did not start:\n" + ("\n".join(errors) or self.log))

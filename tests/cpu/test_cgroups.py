@@ -1,6 +1,6 @@
 import pytest
 
-from kvrelay import cores
+from kvrelay import cgroups
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ def test_threads_follow_the_tightest_quota(own, files, threads, tmp_path, monkey
     for name, text in (files | {"own": own}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text and f"{text}\n")
-    monkeypatch.setattr(cores, "CGROUPS", tmp_path)
-    monkeypatch.setattr(cores, "OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(cgroups, "CGROUPS", tmp_path)
+    monkeypatch.setattr(cgroups, "OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16))
-    assert cores.quota_threads() == threads
+    assert cgroups.quota_threads() == threads
