@@ -11,7 +11,15 @@ from hypothesis import HealthCheck, settings
 from kvrelay_cli.commands.check.hand_off import FALLBACK
 from tests.support import fake_cuda
 
-OPTIONAL = {"compressed_tensors", "jsonschema", "matplotlib", "openai", "playwright"}
+OPTIONAL = {
+    "anthropic",
+    "grpc",
+    "compressed_tensors",
+    "jsonschema",
+    "matplotlib",
+    "openai",
+    "playwright",
+}
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import

@@ -32,6 +32,7 @@ WITH_SEVERAL_VALUES = {
     "--model-alias": "--model-alias",
     "--api-key": "--api-key",
     "--allowed-image-host": "--allowed-image-host",
+    "--allowed-origins": "--allowed-origins",
 }
 
 
@@ -98,7 +99,6 @@ UNSUPPORTED = _table(
         "enable-lora lora-modules lora-paths max-loras max-lora-rank": (
             "merge the adapter into the weights, and serve those"
         ),
-        "chat-template": "serve a copy of the model with that file as its chat_template.jinja",
         "tokenizer tokenizer-path tokenizer-revision": "put its files in MODEL's folder",
         "hf-overrides json-model-override-args rope-scaling rope-theta": (
             "serve a copy of the model with config.json edited"
@@ -112,7 +112,7 @@ UNSUPPORTED = _table(
         "kv-transfer-config disaggregation-mode nnodes node-rank dist-init-addr": (
             "run `kvrelay gateway`, `prefill` and `decode` with one --redis-url"
         ),
-        "ssl-keyfile ssl-certfile ssl-ca-certs root-path uds middleware allowed-origins": (
+        "ssl-keyfile ssl-certfile ssl-ca-certs root-path uds middleware": (
             "put a proxy in front of the gateway"
         ),
         "logits-processors enable-custom-logit-processor": "use --logits-processor",
@@ -204,6 +204,12 @@ def _media_limits(name: str, value: str, note: Note) -> list[Flag]:
     return []
 
 
+def _origins(name: str, value: str, note: Note) -> list[Flag]:
+    """vLLM takes them as a JSON list."""
+    listed = re.findall(r'"([^"]+)"', value) if value.startswith("[") else [value]
+    return [Flag(name, each) for each in listed]
+
+
 def _json_object(name: str, value: str) -> dict[str, object]:
     try:
         return dict(json.loads(value).items())
@@ -217,6 +223,7 @@ BY_VALUE: dict[str, Callable[[str, str, Note], list[Flag]]] = {
     **dict.fromkeys(("--pipeline-parallel-size", "--pp-size"), _pipeline_parallel),
     **dict.fromkeys(("--max-model-len", "--context-length"), _context_length),
     **dict.fromkeys(("--limit-mm-per-prompt", "--limit-mm-data-per-request"), _media_limits),
+    "--allowed-origins": _origins,
     "--quantization": _quantization,
     "--chunked-prefill-size": _step_tokens,
     "--speculative-algorithm": _speculative_algorithm,

@@ -12,6 +12,7 @@
 On a GPU, scheduling overlaps: a step is launched before the previous one's tokens reach the host,
 and takes them from the device, through placeholders. A sequence that has stopped wastes one row.
 Grammars, processors and drafts need the tokens themselves, so their steps are read at once.
+A lazy grammar costs nothing until it takes hold, and then wastes the one row that was in flight.
 """
 
 from collections import defaultdict
@@ -46,7 +47,7 @@ from kvrelay.transfer.link import Link
 from kvrelay_decode.dependencies import DecodeDependencies, load_dependencies
 from kvrelay_decode.faults import RequestFault
 from kvrelay_decode.generation import Generation
-from kvrelay_decode.grammar import Constraint
+from kvrelay_decode.grammar import Guide
 from kvrelay_decode.pacing import Pacer, make_pacer
 from kvrelay_decode.processors import make_processor
 from kvrelay_decode.sampling.penalties import TokenCounts
@@ -68,7 +69,7 @@ class DecodeEngine(Engine[Generation]):
         # On CPU a launch is the work itself, so overlap would only delay tokens.
         self.overlap_scheduling = runner.device.type == "cuda"
         self.pacer = Pacer(0)
-        self.compiling: dict[Generation, Future[Constraint]] = {}
+        self.compiling: dict[Generation, Future[Guide]] = {}
         self._dependencies = dependencies or DecodeDependencies()
         self._compile_threads = defaultdict[str, ThreadPoolExecutor](
             lambda: ThreadPoolExecutor(COMPILE_THREADS, thread_name_prefix="grammar")
@@ -136,7 +137,7 @@ class DecodeEngine(Engine[Generation]):
         elif dependencies.grammars:
             output = request.tokens[request.prompt_len :]
             future = self._compile_threads[request.tenant].submit(
-                dependencies.grammars.start, sampling.grammar, output
+                dependencies.grammars.start, sampling.grammar, output, sampling.grammar_trigger
             )
             future.add_done_callback(lambda _: self.wake())
             self.compiling[generation] = future
@@ -147,7 +148,7 @@ class DecodeEngine(Engine[Generation]):
     def _prepare(self) -> None:
         for generation in [each for each, future in self.compiling.items() if future.done()]:
             try:
-                generation.constraint = self.compiling[generation].result()
+                generation.guide = self.compiling[generation].result()
             except GrammarError as error:
                 self._fail(generation, str(error), "grammar")
             else:
@@ -187,6 +188,9 @@ class DecodeEngine(Engine[Generation]):
         self._in_flight = step if step and self.overlap_scheduling and not step.is_urgent else None
         if previous:
             self._commit(previous)
+            # A lazy grammar may just have taken hold, and the next mask needs every token before.
+            if step and any(row.generation.is_guided for row in step.rows):
+                self._in_flight = None
         if step and not self._in_flight:
             self._commit(step)
         return bool(step or previous)

@@ -20,7 +20,7 @@ from kvrelay.protocol.messages import (
     PromptReport,
     Update,
 )
-from kvrelay_decode.grammar import Constraint, Masks
+from kvrelay_decode.grammar import Constraint, Guide, Masks
 
 
 class Generation(Sequence):
@@ -41,7 +41,7 @@ class Generation(Sequence):
         # The first prompt position whose logprob has not been launched yet.
         self.next_scored = request.score_from or request.prompt_len
         self.prompt_logprobs: list[Logprob] | None = [] if request.score_from else None
-        self.constraint: Constraint | None = None
+        self.guide: Guide | None = None
         self.jumps = False  # over runs that its constraint forces
         self.processors: list[tuple[str, LogitsProcessor]] = []
         self.tokenizer: Tokenizer | None = None  # for the processors
@@ -62,6 +62,10 @@ class Generation(Sequence):
     def is_streaming(self) -> bool:
         """Streaming begins when a sample is launched, and pauses from a preemption to the next."""
         return self._preemptions_at_last_sample == self.preemptions
+
+    @property
+    def constraint(self) -> Constraint | None:
+        return self.guide.constraint if self.guide else None
 
     @property
     def is_guided(self) -> bool:
@@ -108,23 +112,28 @@ class Generation(Sequence):
     def commit(self, token: int, logprob: Logprob | None) -> Update:
         """Makes `token` the next real one, and applies the stop rules. May raise GrammarError.
 
-        If another was proposed in its place, that proposal and all after it are dropped.
+        If another was proposed in its place, that proposal and all after it are dropped. So are
+        those after a token at which a lazy grammar takes hold or lets go: their masks were wrong.
         """
         at, origin = self.num_committed, Origin.FORCED if self.forced else Origin.SAMPLED
-        if self.constraint:
-            self.constraint.consume(token)
+        constraint = self.constraint
+        if self.guide:
+            self.guide.consume(token)
+        is_void = self.constraint is not constraint
         if at == len(self.tokens):
             self.tokens.append(token)
         elif self.tokens[at] == token:
             origin = origin or Origin.DRAFTED
         elif self.tokens[at] >= 0:
+            is_void = True
+        if is_void:
             del self.tokens[at + 1 :]
             self.num_computed = min(self.num_computed, at)
         self.tokens[at] = token
         self.num_committed += 1
 
         reason: FinishReason | None = None
-        if token in self.sampling.stop_tokens or (self.constraint and self.constraint.is_complete):
+        if token in self.sampling.stop_tokens or (self.guide and self.guide.is_complete):
             reason = "stop"
         elif self.num_committed == self.max_length:
             reason = "length"

@@ -5,11 +5,12 @@ are the same whether the run is jumped over, stepped through, or replayed after 
 """
 
 import copy
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import lru_cache, partial
 
 import numpy as np
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask
 from numpy.typing import NDArray
 
@@ -17,6 +18,7 @@ from kvrelay.grammar import grammar_tokenizer, new_matcher, raise_if_failed
 from kvrelay.tokenizer import TokenizerInfo
 
 CACHED_GRAMMARS = 128
+LONGEST_TRIGGER = 64  # bytes
 
 Masks = NDArray[np.int32]  # [rows, words]: bit t of a row is set if token t is allowed
 
@@ -78,18 +80,62 @@ def _allows(mask: Masks, token: int) -> bool:
     return bool(mask[token // 32] >> token % 32 & 1)
 
 
+class Guide:
+    """Follows a generation's tokens, and says which constraint holds for the next, if any.
+
+    With a trigger the text is free, and no mask is computed, until the trigger occurs. The grammar
+    then holds the text until it is complete, and the text is free again.
+    """
+
+    def __init__(
+        self,
+        start: Callable[[bytes], Constraint | None],
+        tokenizer: LLTokenizer,
+        trigger: str | None,
+    ) -> None:
+        """`start` returns the constraint after the given text, unless that breaks the grammar."""
+        self._start, self._tokenizer = start, tokenizer
+        self._trigger = re.compile(trigger.encode()) if trigger else None
+        self._text = bytearray()
+        self._searched = 0  # no trigger begins before this
+        self.constraint = None if trigger else start(b"")
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self.constraint and self.constraint.is_complete)
+
+    def consume(self, token: int) -> None:
+        """May raise GrammarError."""
+        if self.constraint:
+            self.constraint.consume(token)
+            if self._trigger and self.constraint.is_complete:
+                self.constraint = None
+        elif self._trigger:
+            start = max(self._searched, len(self._text) - LONGEST_TRIGGER)
+            self._text += self._tokenizer.decode_bytes([token])
+            if match := self._trigger.search(self._text, start):
+                # The token may go on past the trigger. If no call goes on so, it has opened none.
+                self._searched = len(self._text)
+                self.constraint = self._start(bytes(self._text[match.end() :]))
+
+
 class Grammars:
     """Compiles grammars, and keeps the recent ones. Safe to call from several threads."""
 
     def __init__(self, tokenizer: TokenizerInfo) -> None:
         self._eos_tokens = frozenset(tokenizer.eos_tokens)
-        self._compile = lru_cache(CACHED_GRAMMARS)(
-            partial(new_matcher, grammar_tokenizer(tokenizer))
-        )
+        self._tokenizer = grammar_tokenizer(tokenizer)
+        self._compile = lru_cache(CACHED_GRAMMARS)(partial(new_matcher, self._tokenizer))
 
-    def start(self, grammar: str, output: Iterable[int]) -> Constraint:
+    def start(self, grammar: str, output: Iterable[int], trigger: str | None = None) -> Guide:
         """`output` is what an earlier worker has generated already."""
-        constraint = Constraint(self._compile(grammar).deep_copy(), self._eos_tokens)
+        guide = Guide(partial(self._after, self._compile(grammar)), self._tokenizer, trigger)
         for token in output:
-            constraint.consume(token)
-        return constraint
+            guide.consume(token)
+        return guide
+
+    def _after(self, compiled: LLMatcher, text: bytes) -> Constraint | None:
+        matcher, tokens = compiled.deep_copy(), self._tokenizer.tokenize_bytes(text) if text else []
+        if tokens and matcher.try_consume_tokens(tokens) < len(tokens):
+            return None
+        return Constraint(matcher, self._eos_tokens)

@@ -16,7 +16,7 @@ from kvrelay.device import upload
 from kvrelay.errors import StartupError
 from kvrelay.markers import THINK_CLOSE, THINK_OPEN
 from kvrelay.processors import Context, LogitsProcessor
-from kvrelay.protocol.messages import ProcessorCall
+from kvrelay.protocol.messages import Index, ProcessorCall
 from kvrelay_decode.faults import RequestFault
 
 ENTRY_POINT_GROUP = "kvrelay.logits_processors"
@@ -24,11 +24,16 @@ MARKER_TOKENS = 16  # a marker, and the white space around it, is within this ma
 # Beats any real logit, but not a grammar's mask: a half-written character is finished first.
 DECISIVE = 1e4
 
+Marker = Annotated[str, Meta(min_length=1, max_length=64)]
+
 
 class ThinkingBudget(LogitsProcessor, frozen=True):
     """Closes the reasoning once the reply has `budget` tokens."""
 
     budget: Annotated[int, Meta(ge=0)]
+    is_begun: bool = False  # the prompt ends in the middle of a thought
+    opener: Marker = THINK_OPEN
+    closer: Marker = THINK_CLOSE
 
     def apply(self, logits: Tensor, context: Context) -> None:
         prompt, output, tokenizer = context
@@ -38,9 +43,9 @@ class ThinkingBudget(LogitsProcessor, frozen=True):
             tokenizer.decode(list(each), skip_special_tokens=False)
             for each in (prompt[-MARKER_TOKENS:], output)
         )
-        is_open = opening.rstrip().endswith(THINK_OPEN) or text.lstrip().startswith(THINK_OPEN)
-        if is_open and THINK_CLOSE not in text:
-            closing = tokenizer.encode(THINK_CLOSE, add_special_tokens=False).ids
+        is_open = opening.rstrip().endswith(self.opener) or text.lstrip().startswith(self.opener)
+        if (is_open or self.is_begun) and self.closer not in text:
+            closing = tokenizer.encode(self.closer, add_special_tokens=False).ids
             written = max(
                 n for n in range(len(closing)) if list(output[len(output) - n :]) == closing[:n]
             )
@@ -60,9 +65,38 @@ class NoRepeatNgram(LogitsProcessor, frozen=True):
         logits.index_fill_(0, upload(tokens[ends], np.int64, logits.device), -math.inf)
 
 
+class AllowedTokens(LogitsProcessor, frozen=True):
+    """No other token is sampled."""
+
+    tokens: Annotated[list[Index], Meta(min_length=1)]
+
+    def apply(self, logits: Tensor, context: Context) -> None:
+        index = upload([x for x in self.tokens if x < len(logits)], np.int64, logits.device)
+        allowed = logits[index]
+        logits.fill_(-math.inf).index_copy_(0, index, allowed)
+
+
+class BannedRuns(LogitsProcessor, frozen=True):
+    """The reply completes none of these runs of tokens."""
+
+    runs: list[Annotated[list[Index], Meta(min_length=1)]]
+
+    def apply(self, logits: Tensor, context: Context) -> None:
+        output = context.output
+        banned = [
+            last
+            for *start, last in self.runs
+            if last < len(logits) and list(output[max(0, len(output) - len(start)) :]) == start
+        ]
+        if banned:
+            logits.index_fill_(0, upload(banned, np.int64, logits.device), -math.inf)
+
+
 BUILT_IN: dict[str, type[LogitsProcessor]] = {
     "thinking_budget": ThinkingBudget,
     "no_repeat_ngram": NoRepeatNgram,
+    "allowed_tokens": AllowedTokens,
+    "banned_runs": BannedRuns,
 }
 
 

@@ -10,10 +10,13 @@ from aiohttp import web
 from kvrelay.metrics import metrics_response
 from kvrelay.tracing import Tracer
 from kvrelay_gateway import limits
+from kvrelay_gateway.apis.anthropic.messages import Messages, count_tokens
 from kvrelay_gateway.apis.base import Api, Encoder
 from kvrelay_gateway.apis.openai.chat import ChatCompletions
 from kvrelay_gateway.apis.openai.completions import Completions
-from kvrelay_gateway.apis.responses import json_response, send_stream, send_whole
+from kvrelay_gateway.apis.openai.responses.api import Responses
+from kvrelay_gateway.apis.openai.responses.store import ResponseStore
+from kvrelay_gateway.apis.sending import json_response, send_stream, send_whole
 from kvrelay_gateway.apis.sglang.generate import Generate
 from kvrelay_gateway.apis.sglang.info import InfoRoutes
 from kvrelay_gateway.apis.sse import SSE_WRITER, SseWriter
@@ -24,7 +27,6 @@ from kvrelay_gateway.dashboard.feed import Dashboard
 from kvrelay_gateway.dashboard.page import PAGE_PATHS, page_routes
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.http.guard import Guard
-from kvrelay_gateway.http.keys import Keys
 from kvrelay_gateway.http.record import RECORD
 from kvrelay_gateway.input.images.memory import ImageMemory
 from kvrelay_gateway.input.processor import Caller, InputProcessor, ProcessedRequest
@@ -33,19 +35,28 @@ from kvrelay_gateway.input.structured.checker import GrammarChecker
 from kvrelay_gateway.output.reply import Reply
 
 OPEN_PATHS = frozenset({"/health", "/ready", *PAGE_PATHS})
-APIS: dict[str, Api] = {
-    "/v1/chat/completions": ChatCompletions(),
-    "/v1/completions": Completions(),
-    "/generate": Generate(),
-}
 
 
 class App:
     def __init__(
-        self, cluster: Cluster, inputs: InputProcessor, max_connections: int, tracer: Tracer
+        self,
+        cluster: Cluster,
+        inputs: InputProcessor,
+        max_connections: int,
+        tracer: Tracer,
+        store: ResponseStore,
     ) -> None:
-        keys = Keys(inputs.options)
-        self.guard = Guard(keys, OPEN_PATHS, max_connections, _error_body, cluster.metrics, tracer)
+        self._responses = Responses(store)
+        self._apis: dict[str, Api] = {
+            "/v1/chat/completions": ChatCompletions(),
+            "/v1/completions": Completions(),
+            "/v1/responses": self._responses,
+            "/v1/messages": Messages(),
+            "/generate": Generate(),
+        }
+        self.guard = Guard(
+            inputs.options, OPEN_PATHS, max_connections, self._error_body, cluster.metrics, tracer
+        )
         self.dashboard = Dashboard(cluster, inputs)
         self._cluster, self._inputs = cluster, inputs
         self._grammars = GrammarChecker(inputs.tokenizer.info(inputs.config))
@@ -62,10 +73,13 @@ class App:
         app[SSE_WRITER] = SseWriter()
         app.add_routes(
             [
-                *(web.post(path, partial(self._generate, api)) for path, api in APIS.items()),
+                *(web.post(path, partial(self._generate, api)) for path, api in self._apis.items()),
                 *InfoRoutes(self._cluster, self._inputs).routes(),
                 web.post("/tokenize", partial(self._convert, tokenize)),
                 web.post("/detokenize", partial(self._convert, detokenize)),
+                web.post("/v1/messages/count_tokens", partial(self._convert, count_tokens)),
+                web.get("/v1/responses/{id}", self._stored_response),
+                web.delete("/v1/responses/{id}", self._stored_response),
                 web.get("/v1/models", self._models),
                 web.get("/v1/models/{name:.+}", self._model),
                 web.get("/v1/cluster", self._cluster_view),
@@ -84,7 +98,7 @@ class App:
         caller = Caller(self._cluster.check_open(tenant), key, tenant, record.span.traceparent)
 
         def process(raw: bytes) -> tuple[ProcessedRequest, Encoder]:
-            request, encoder = api.parse(raw)
+            request, encoder = api.parse(raw, key)
             return inputs.process(request, caller), encoder
 
         request, encoder = await self._bodies.read(http, tenant, process, api.takes_messages)
@@ -94,7 +108,7 @@ class App:
             self._prompts.hold(tenant, request.held_bytes),
         ):
             if request.grammar:
-                request.constrain(await self._grammars.check(request.grammar, tenant))
+                request.constrain(*await self._grammars.check(request.grammar, tenant))
             with (
                 Reply(self._cluster, request, inputs.name, inputs.tokenizer.vocabulary) as reply,
                 self.dashboard.trails(key).following(request.jobs),
@@ -104,7 +118,7 @@ class App:
                     if request.may_be_refused:  # the status cannot be taken back once it is sent
                         await reply.wait_until_accepted()
                     if request.stream:
-                        return await send_stream(http, reply, api, encoder, hold)
+                        return await send_stream(http, reply, encoder, hold)
                     return await send_whole(reply, encoder, hold)
                 finally:
                     record.details, record.error = reply.summary(), reply.error
@@ -117,6 +131,14 @@ class App:
         return json_response(
             await self._bodies.read(request, tenant, partial(convert, self._inputs))
         )
+
+    async def _stored_response(self, request: web.Request) -> web.Response:
+        act = self._responses.delete if request.method == "DELETE" else self._responses.retrieve
+        return await act(request.match_info["id"], request[RECORD].identity.api_key)
+
+    def _error_body(self, request: web.Request, error: ApiError) -> object:
+        api = self._apis.get(request.path.removesuffix("/count_tokens"))
+        return api.error(error) if api else error.body()
 
     def _model_card(self, name: str) -> dict[str, Any]:
         return {
@@ -176,8 +198,3 @@ class App:
 
 def _memory(limit: int, what: str) -> Budget:
     return Budget(limit, f"it holds {limit} bytes of {what}", limits.SMALL_BYTES)
-
-
-def _error_body(request: web.Request, error: ApiError) -> object:
-    api = APIS.get(request.path)
-    return api.error(error) if api else error.body()

@@ -30,8 +30,10 @@ def bad_field(param: str, problem: str, code: str | None = None) -> ApiError:
 
 
 def too_long(field: str, tokens: int | str, limit: int, of: str = "the context") -> ApiError:
-    """Clients such as LiteLLM know this error by the words "maximum context length"."""
-    problem = f"{tokens} tokens do not fit {of}: the maximum context length is {limit} tokens"
+    """LiteLLM knows this error by the words "this model's maximum context length is"."""
+    problem = (
+        f"{tokens} tokens do not fit {of}: this model's maximum context length is {limit} tokens"
+    )
     return bad_field(field, problem, "context_length_exceeded")
 
 

@@ -17,6 +17,7 @@ from kvrelay.errors import StartupError
 from kvrelay.heap import end_loading
 from kvrelay.net.addresses import join_address
 from kvrelay.tracing import make_tracer
+from kvrelay_gateway.apis.openai.responses.store import MemoryStore, RedisStore, ResponseStore
 from kvrelay_gateway.app import App
 from kvrelay_gateway.cluster.jobs import Cluster
 from kvrelay_gateway.errors import ApiError
@@ -35,8 +36,10 @@ YOUNG_OBJECTS = 20_000
 async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> None:
     """Serves until SIGTERM, and then until the requests in hand end or run out of time."""
     directory = directory or EmbeddedDirectory(spec.credentials, listening_fd=spec.directory_fd)
-    tokenizer = ModelTokenizer(Path(spec.folder), takes_images=spec.model.image_token is not None)
+    takes_images = spec.model.image_token is not None
+    tokenizer = ModelTokenizer(Path(spec.folder), takes_images, spec.options.chat_template)
     inputs = InputProcessor(spec.name, spec.model, tokenizer, spec.options)
+    inputs.prompts.chat_format.log_choice()
     tracer = make_tracer(spec.cluster.otlp_traces_endpoint, "gateway")
     end_loading()
     gc.set_threshold(YOUNG_OBJECTS)
@@ -50,7 +53,7 @@ async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> 
 
     cluster = Cluster(spec.options, spec.cluster, on_whole, spec.credentials, spec.model.digest())
     max_connections = connection_limit(spec.options.max_queued_requests)
-    app = App(cluster, inputs, max_connections, tracer)
+    app = App(cluster, inputs, max_connections, tracer, _response_store(spec))
     stopping = asyncio.Event()
     deadline = 0.0
 
@@ -91,3 +94,11 @@ async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> 
         for task in background:
             task.cancel()
     tracer.close()
+
+
+def _response_store(spec: GatewaySpec) -> ResponseStore:
+    if spec.options.response_store == "memory":
+        return MemoryStore(spec.options)
+    if not spec.redis_url:
+        raise StartupError("--response-store redis is for `kvrelay gateway`; `serve` has no Redis")
+    return RedisStore(spec.redis_url, spec.credentials, spec.options)

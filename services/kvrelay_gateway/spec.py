@@ -14,6 +14,7 @@ class GatewaySpec(Struct, frozen=True, kw_only=True, tag=True):
     options: GatewayOptions
     cluster: ClusterOptions
     credentials: Credentials = NO_SECRET
+    redis_url: str | None = None
     http_fd: int
     # These two are -1 without a launcher. It owns the sockets, so a restart keeps the ports.
     directory_fd: int = -1

@@ -20,6 +20,12 @@ def grammar_tokenizer(lexicon: TokenizerInfo) -> LLTokenizer:
     return LLTokenizer(wrapper, n_vocab=lexicon.width, eos_token=lexicon.eos_tokens or None)
 
 
+def control_tokens(lexicon: TokenizerInfo) -> dict[str, int]:
+    """Returns the added tokens that no text in a grammar matches, by their spelling."""
+    added = _added_tokens(lexicon)
+    return {each["content"]: each["id"] for each in added if not _is_text(each)}
+
+
 def new_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     limits = LLParserLimits(verbose_errors=False)  # or they would quote the output
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
@@ -45,10 +51,7 @@ class _TextOnlyTokenizer:
     def __init__(self, lexicon: TokenizerInfo) -> None:
         eos = lexicon.eos_tokens or None
         self._base = LLTokenizer(lexicon.tokenizer_json, eos_token=eos, slices=[])
-        described = msgspec.json.decode(lexicon.tokenizer_json, type=_Added)
-        text = {
-            t["id"] for t in described.added_tokens if not t["special"] or t["content"] in MARKERS
-        }
+        text = {each["id"] for each in _added_tokens(lexicon) if _is_text(each)}
         known = range(min(self._base.vocab_size, lexicon.width))
         padding = range(len(known), lexicon.width)
         self.eos_token_id = self._base.eos_token
@@ -67,3 +70,11 @@ class _TextOnlyTokenizer:
 
 class _Added(Struct):
     added_tokens: list[dict[str, Any]] = []
+
+
+def _added_tokens(lexicon: TokenizerInfo) -> list[dict[str, Any]]:
+    return msgspec.json.decode(lexicon.tokenizer_json, type=_Added).added_tokens
+
+
+def _is_text(added: dict[str, Any]) -> bool:
+    return not added["special"] or added["content"] in MARKERS

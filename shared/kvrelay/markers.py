@@ -1,4 +1,4 @@
-"""Text with which models set off their reasoning and their tool calls."""
+"""Text with which most models set off their reasoning and their tool calls."""
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"

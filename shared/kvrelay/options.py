@@ -201,6 +201,16 @@ class GatewayOptions(Struct, frozen=True, kw_only=True):
         Annotated[float, Meta(ge=0, le=1)],
         flag("cost of fetching a token's KV, as a share of computing it; at 1 no holder is asked"),
     ] = 0.25
+    chat_template: Annotated[str | None, flag("a Jinja file to use in place of the model's")] = None
+    allowed_origins: Annotated[
+        tuple[str, ...], flag("an origin whose pages may call the gateway, or *; repeat it")
+    ] = ()
+    response_store: Annotated[
+        Literal["memory", "redis"],
+        flag("where /v1/responses keeps conversations; several gateways need redis"),
+    ] = "memory"
+    response_store_mb: Annotated[Count, flag("MiB of them that each key may keep")] = 256
+    response_store_seconds: Annotated[Seconds, flag("how long each is kept")] = 3600.0
     allowed_image_host: Annotated[
         tuple[str, ...], flag("HOST or HOST:PORT that image URLs may name; repeat it for several")
     ] = ()

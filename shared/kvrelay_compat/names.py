@@ -212,7 +212,7 @@ MOVED: dict[str, dict[str, str]] = {
         "Readers": "kvrelay_gateway.input.readers:BodyReaders",
     },
     "kvrelay_gateway.api.responses": {
-        REST: "kvrelay_gateway.apis.responses",
+        REST: "kvrelay_gateway.apis.sending",
         "EVENT_STREAM_HEADERS": "kvrelay_gateway.apis.sse",
         "event_stream": "kvrelay_gateway.apis.sse",
     },
@@ -273,12 +273,14 @@ MOVED: dict[str, dict[str, str]] = {
         "CACHED_VERDICTS": "kvrelay_gateway.input.structured.checker:CACHED_RESULTS",
         "CONCURRENT_TRIALS": "kvrelay_gateway.input.structured.checker:CHECKS_OF_A_TENANT",
     },
-    "kvrelay_gateway.structured.formats": {REST: "kvrelay_gateway.input.structured.formats"},
+    "kvrelay_gateway.structured.formats": {
+        REST: "kvrelay_gateway.input.structured.schemas.formats"
+    },
     "kvrelay_gateway.structured.lark": {REST: "kvrelay_gateway.input.structured.lark"},
     "kvrelay_gateway.structured.sources": {REST: "kvrelay_gateway.input.structured.sources"},
     "kvrelay_gateway.structured.trial": {
         REST: "kvrelay_gateway.input.structured.validation",
-        "Trial": "kvrelay_gateway.input.structured.validation:ValidationRequest",
+        "Trial": "kvrelay_gateway.input.structured.sources:GrammarSource",
         "Verdict": "kvrelay_gateway.input.structured.validation:ValidationResult",
     },
     "kvrelay_gateway.text": {},
@@ -290,6 +292,6 @@ MOVED: dict[str, dict[str, str]] = {
     "kvrelay_gateway.text.reasoning": {REST: "kvrelay_gateway.formats.reasoning"},
     "kvrelay_gateway.text.stream": {REST: "kvrelay_gateway.formats.detokenizer"},
     "kvrelay_gateway.text.tokenizer": {REST: "kvrelay_gateway.formats.tokenizer"},
-    "kvrelay_gateway.text.tool_calls": {REST: "kvrelay_gateway.formats.tool_calls"},
+    "kvrelay_gateway.text.tool_calls": {REST: "kvrelay_gateway.formats.calls.parser"},
     "kvrelay_gateway.text.vocabulary": {REST: "kvrelay_gateway.formats.vocabulary"},
 }

@@ -105,7 +105,7 @@ def test_a_round_trip(chat):
     assert '"age_in_years": ' + str(json.loads(call.function.arguments)["age_in_years"]) in prompt
     assert "Ticket 7" in prompt
     assert ("You can call these functions" in prompt) == (chat.kind == "no tools")
-    assert "Does it" not in chat.prompt(HELLO, tools=TOOLS, tool_choice="none")
+    assert chat.prompt(history, tools=TOOLS, tool_choice="none") == prompt  # which keeps the cache
 
 
 def test_required_calls_are_valid_and_several_only_if_allowed(chat, llama):
@@ -166,6 +166,22 @@ def test_under_auto_a_strict_tool_is_held_to_its_schema_and_text_stays_free(chat
             logit_bias={opener: 100},
         )
     )
+
+
+@reasoning_model
+def test_under_auto_any_call_is_held_to_a_declared_tool_and_text_is_as_without_a_grammar(chat):
+    (opener,) = chat.gateway.ok("/tokenize", {"prompt": "<tool_call>"})["tokens"]
+    loose = {"properties": {"to": {"type": "string", "pattern": "^(?!x)"}}, "required": ["to"]}
+    mail = {"type": "function", "function": {"name": "mail", "parameters": loose}}
+    fields = {"tools": TOOLS, "parallel_tool_calls": False, "logit_bias": {opener: 100}}
+    assert_valid_calls(chat(**fields))
+    assert chat(tools=[mail], tool_choice="required", max_tokens=60).message.tool_calls
+
+    fields |= {"logit_bias": {opener: -100}, "max_tokens": 50}
+    assert chat(**fields).message.content == chat(**fields, tool_choice="none").message.content
+    mail["function"]["strict"] = True
+    with pytest.raises(openai.BadRequestError, match="tools: mail: pattern at #/properties/to "):
+        chat(tools=[*TOOLS, mail])
 
 
 def test_think_text_comes_back_as_reasoning(chat):

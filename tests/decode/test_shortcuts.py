@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from contextlib import suppress
 from datetime import date, datetime, time
 from functools import cache, partial
@@ -16,9 +17,11 @@ from kvrelay.grammar import GrammarError
 from kvrelay.kvcache.hashing import token_array
 from kvrelay.processors import LogitsProcessor
 from kvrelay.protocol.messages import Cancel, Origin, ProcessorCall
+from kvrelay_decode.generation import Generation
 from kvrelay_decode.speculation import draft_model, speculator
 from kvrelay_decode.speculation.ngram import MATCH_LENGTHS, look_up
 from kvrelay_gateway.input.structured import lark
+from kvrelay_gateway.input.structured.schemas.rewriting import EnforceableSchema
 from tests.support.engines import GATEWAY, Pair
 from tests.support.models import END_OF_TURN, prompt
 from tests.support.schemas import PERSON, SCHEMAS
@@ -29,11 +32,18 @@ PLAIN = {"enable_jump_forward": False}
 
 
 def grammar_of(schema):
-    return f"start: {lark.json_value(schema)}"
+    return f"start: {lark.json_value(EnforceableSchema(schema, is_strict=True).whole())}"
 
 
 def call(name, **args):
     return (ProcessorCall(name, json.dumps(args).encode()),)
+
+
+def lazy_settings(llama):
+    """The text is free, but for what follows each "Q", which the model is made to like."""
+    grammar = 'start: "(forced) " /[0-9]{2}/ "."'
+    bias = {llama.tokenizer.encode("Q")[0]: 5.0}
+    return {"grammar": grammar, "grammar_trigger": "Q", "logit_bias": bias} | SAMPLED
 
 
 @pytest.fixture(scope="module")
@@ -97,6 +107,7 @@ def test_any_mix_of_requests_gives_its_plain_tokens(
         ),
         (repetitive, 30, {"processors": call("no_repeat_ngram", size=3), "top_logprobs": 0}),
         (prompt(22), 50, {"grammar": "start: /(ab|cd ){9}/", "presence_penalty": 1} | SAMPLED),
+        (repetitive, 70, lazy_settings(llama) | {"frequency_penalty": 0.1}),
     ]
     # Another family with the same seed agrees with the target on some tokens only.
     draft = {"draft": llama.folder if jumps else tiny("mistral").folder}.get(
@@ -129,6 +140,32 @@ def test_any_mix_of_requests_gives_its_plain_tokens(
     # What was cached along the way is right: no page holds the KV of a rejected draft.
     longer = repetitive + replies[0].tokens
     assert run(pair, longer, 3).tokens == llama.greedy(longer, 3)
+
+
+@pytest.mark.parametrize("overlap_scheduling", [False, True])
+def test_a_lazy_grammar_holds_only_what_follows_its_trigger(
+    pairs, llama, monkeypatch, overlap_scheduling
+):
+    pair, settings, masked = pairs(overlap_scheduling), lazy_settings(llama), []
+    fill = Generation.fill_masks
+    monkeypatch.setattr(Generation, "fill_masks", lambda *args: masked.append(fill(*args)))
+    tokens = run(pair, prompt(9), 120, **settings).tokens
+    first, *held, _ = llama.tokenizer.decode(tokens).split("Q")
+    assert len(held) > 1 and all(re.match(r"\(forced\) \d\d\.", each) for each in held)
+    assert any(len(each) > len("(forced) 00.") for each in held)
+    assert 0 < len(masked) <= 3 * (len(held) + 1)
+
+    free = run(pair, prompt(9), 120, **settings | {"grammar": None, "grammar_trigger": None})
+    assert llama.tokenizer.decode(free.tokens).startswith(f"{first}Q")
+    for cut in range(1, 60, 4):
+        assert run(pair, prompt(9), 120, output=tokens[:cut], **settings).tokens == tokens[cut:]
+
+
+def test_a_token_that_goes_on_past_a_trigger_opens_a_call_only_if_one_goes_on_so(pairs, llama):
+    (token,) = llama.tokenizer.encode(" the")
+    start = partial(pairs().toolkit.grammars.start, output=[token], trigger=" t")
+    assert start('start: "hex" /[0-9]/').constraint.forced == llama.tokenizer.encode("x")
+    assert start('start: "ex" /[0-9]/').constraint is None
 
 
 @pytest.mark.parametrize("format", ["date", "time", "date-time"])

@@ -14,7 +14,6 @@ TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 VALID = {TEXT: {"prompt": "Hi"}, CHAT: {"messages": [{"role": "user", "content": "Hi"}]}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
-BROKEN_CALL = {"name": "f", "arguments": "{"}
 BAD_FIELDS = [
     *(
         (TEXT, field, value)
@@ -39,7 +38,7 @@ BAD_FIELDS = [
     (TEXT, "max_tokens", 1.5),
     (TEXT, "top_p", 1.5),
     (TEXT, "top_k", -2),
-    (TEXT, "max_tokens", -1),
+    (TEXT, "max_tokens", -2),
     (TEXT, "repetition_penalty", 0),
     (TEXT, "logit_bias", {"five": 1}),
     (TEXT, "logit_bias", {"5": 101}),
@@ -65,10 +64,10 @@ BAD_FIELDS = [
     (TEXT, "tools", [{"type": "function", "function": {"name": "f"}}]),
     (CHAT, "tools", [{"type": "function", "function": {"name": 'f"'}}]),
     (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}] * 2),
-    (CHAT, "tools", [{"type": "custom", "custom": {"name": "f"}}]),
+    (CHAT, "tools", [{"type": "custom"}]),
     (CHAT, "tool_choice", "required"),
     (CHAT, "tool_choice", {"type": "function", "function": {"name": "f"}}),
-    (CHAT, "messages", [{"role": "assistant", "tool_calls": [{"function": BROKEN_CALL}]}]),
+    (CHAT, "messages", [{"role": "assistant", "tool_calls": [{"id": "no function"}]}]),
     (CHAT, "regex", "(a"),
     (CHAT, "regex", "(?=a)a"),
     (CHAT, "regex", "a" * 600_000),

@@ -35,6 +35,10 @@ def run_example(smol, pytestconfig, tmp_path):
     variables = {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "KVRELAY_URL": smol.url,
+        "OPENAI_BASE_URL": f"{smol.url}/v1",
+        "OPENAI_API_KEY": "unused",
+        "OPENAI_AGENTS_DISABLE_TRACING": "1",
+        "LITELLM_LOCAL_MODEL_COST_MAP": "True",  # or it would download one
         "HF_DATASETS_CACHE": str(tmp_path / "datasets"),
     }
 
@@ -55,6 +59,32 @@ def test_chat(run_example, tmp_path):
 def test_openai(run_example):
     streamed, *_, parsed = run_example("from openai").splitlines()
     assert "Paris" in streamed and parsed == " city='Paris'"
+
+
+def test_anthropic(run_example):
+    assert "Paris" in run_example("from anthropic")
+
+
+@needs("agents")
+def test_the_agents_sdk(run_example):
+    asked, *answer = run_example("from agents").splitlines()
+    assert asked == "asked for Paris" and any(answer)
+
+
+@needs("pydantic_ai")
+def test_pydantic_ai(run_example):
+    assert run_example("from pydantic_ai").endswith("Capital(city='Paris')\n")
+
+
+@needs("litellm")
+def test_litellm(run_example):
+    too_long = """
+try:
+    litellm.completion(f"openai/{reply.model}", [{"role": "user", "content": "a " * 9999}])
+except litellm.ContextWindowExceededError:
+    print("too long")"""
+    arguments, *_, last = run_example("import litellm", too_long).splitlines()
+    assert (json.loads(arguments), last) == ({"city": "Paris"}, "too long")
 
 
 @needs("langchain_openai")

@@ -96,9 +96,15 @@ def test_json_object_and_a_bias_for_whitespace_both_end_and_parse(server, llama)
     ("keyword", "schema"),
     [
         ("uniqueItems", {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}),
-        ("not", {"not": {"type": "string"}}),
-        ("oneOf", {"oneOf": [integer(0, 5), integer(3, 9)], "x-guidance": {"coerce_one_of": True}}),
-        ("format", {"type": "string", "format": "no-such"}),
+        ("not", {"not": {"pattern": "a"}}),
+        (
+            "oneOf",
+            {
+                "oneOf": [{"multipleOf": 2}, {"multipleOf": 3}],
+                "x-guidance": {"coerce_one_of": True},
+            },
+        ),
+        ("pattern at #/properties/to", record(to={"type": "string", "pattern": "^(?!x)"})),
     ],
 )
 def test_a_keyword_that_cannot_be_enforced_is_named(server, keyword, schema):

@@ -151,7 +151,8 @@ def test_chunks_of_text_alone_are_those_with_token_ids_but_for_the_ids(server, l
     def chunks(**more):
         events = list(server.events(path, body | more))
         assert len({(each["id"], each["object"], each["model"]) for each in events}) == 1
-        choices = (each["choices"][0] | {"token_ids": None} for each in events)
+        no_ids = {"token_ids": None, "prompt_token_ids": None}
+        choices = (each["choices"][0] | no_ids for each in events)
         return sorted(choices, key=lambda each: each["index"])
 
     assert len(plain := chunks()) == 80

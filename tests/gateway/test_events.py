@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrelay.protocol.messages import PromptReport, Update
-from kvrelay_gateway.apis.base import sse_event
-from kvrelay_gateway.apis.responses import send_stream
-from kvrelay_gateway.apis.sglang.generate import Generate
+from kvrelay_gateway.apis.base import Encoder, sse_event
+from kvrelay_gateway.apis.sending import send_stream
 from kvrelay_gateway.apis.sse import SSE_WRITER, SseWriter
 from kvrelay_gateway.budget import Budget
+from kvrelay_gateway.formats.calls.parser import CallRules
+from kvrelay_gateway.formats.families import hermes
 from kvrelay_gateway.formats.reasoning import Thinking
-from kvrelay_gateway.formats.tool_calls import CallRules
 from kvrelay_gateway.formats.vocabulary import Vocabulary
 from kvrelay_gateway.input.processor import TextRules
 from kvrelay_gateway.output.events import (
@@ -41,7 +41,9 @@ TOKENS = TOKENIZER.encode(f"<think>Hm.</think>First.{CALL % 1}Then.{CALL % 2}").
 
 @given(cuts=st.sets(st.integers(1, len(TOKENS) - 1)))
 def test_events_keep_the_order_of_thoughts_text_and_calls_however_tokens_are_batched(cuts):
-    rules = TextRules(thinking=Thinking.MAY, calls=CallRules(names=frozenset("f")))
+    rules = TextRules(
+        thinking=Thinking.MAY, calls=CallRules(format=hermes.CALLS, functions={"f": {}})
+    )
     output = OutputProcessor(make_job([]), Vocabulary(TOKENIZER), rules)
     edges = [0, *sorted(cuts), len(TOKENS)]
     updates = [Update(0, TOKENS[start:end]) for start, end in pairwise(edges)]
@@ -76,16 +78,15 @@ async def test_a_client_that_does_not_read_gets_its_events_in_fewer_chunks():
                 await asyncio.sleep(0)
             has_ended.set()
 
-    class BulkyEncoder:
+    class BulkyEncoder(Encoder):
+        choice = body = None
+
         def chunk(self, reply, index, events):
             return sse_event([joined(events), "x" * 2**17])
 
-        def closing_chunk(self, reply):
-            return b""
-
     async def handle(request):
         hold = Budget(2**30, "it is full").hold("")
-        return await send_stream(request, LongReply(), Generate(), BulkyEncoder(), hold)
+        return await send_stream(request, LongReply(), BulkyEncoder(), hold)
 
     app = web.Application()
     app[SSE_WRITER] = SseWriter()

@@ -21,7 +21,7 @@ async def test_a_passing_error_is_not_kept_and_a_schemas_error_is_plain(monkeypa
         patch.setattr(socket, "socketpair", fail)
         await checker.check(source)
     assert error.value.status == 503
-    assert "ab+" in await checker.check(source)
+    assert "ab+" in (await checker.check(source))[0]
 
     with pytest.raises(ApiError, match="objekt") as error:
         await checker.check(grammar_source("schema", StructuredOutputs(json={"type": "objekt"})))

@@ -6,10 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvrelay_gateway.formats.reasoning import ReasoningSplitter, Thinking
-from kvrelay_gateway.formats.tool_calls import CallRules, ToolCallParser
+from kvrelay_gateway.formats.calls.parser import CallRules, ToolCallParser
+from kvrelay_gateway.formats.families import CALL_FORMATS, harmony
+from kvrelay_gateway.formats.reasoning import FramingFilter, ReasoningSplitter, Thinking
 
-RULES = CallRules(names=frozenset("fg"))
+RULES = {
+    name: CallRules(format=each, functions={"f": {}, "g": {}})
+    for name, each in CALL_FORMATS.items()
+}
 TRICKY = r'{"s": "}\"</tool_call>\\", "o": {"é": [{}]}}'
 
 
@@ -17,15 +21,16 @@ def tagged(inside):
     return f"<tool_call>\n{inside}\n</tool_call>"
 
 
-def parse(pieces, rules=RULES):
+def parse(pieces, rules=RULES["hermes"]):
     parser, content, calls = ToolCallParser(rules), "", []
     for piece in pieces:
-        text, parts = parser.push(piece)
-        content += text
-        for number, name, arguments in parts:
-            if name:
-                calls.append([name, ""])
-            calls[number][1] += arguments
+        for part in parser.push(piece):
+            if isinstance(part, str):
+                content += part
+                continue
+            if part.name:
+                calls.append([part.name, ""])
+            calls[part.number][1] += part.arguments
     return content + parser.flush(), list(map(tuple, calls))
 
 
@@ -44,7 +49,7 @@ def split(pieces, thinking):
             [("f", "{}")],
         ),
         (tagged('{"name": "f"}') + "\n" + tagged('{"name": "g"}'), "", [("f", "{}"), ("g", "{}")]),
-        (tagged('{"arguments": {"x": 1}, "name": "g"}') + "Done", "Done", [("g", '{"x":1}')]),
+        (tagged('{"arguments": {"x": 1}, "name": "g"}') + "Done", "Done", [("g", '{"x": 1}')]),
         ('<<tool_call>{"name": "f", "arguments": {"x": 1}}', "<", [("f", '{"x": 1}')]),
         ('<tool_call>{"name": "f", "arguments": {"x": "cu', "", [("f", '{"x": "cu')]),
         (
@@ -52,7 +57,10 @@ def split(pieces, thinking):
             "",
             [("f", '{"x": 1}'), ("g", "{}")],
         ),
-        ('{"type": "function", "name": "f", "parameters": {"x": 1}}', "", [("f", '{"x":1}')]),
+        ('{"type": "function", "name": "f", "parameters": {"x": 1}}', "", [("f", '{"x": 1}')]),
+        (tagged(r'{"name": "f", "arguments": "{\"x\": 1}"}'), "", [("f", '{"x": 1}')]),
+        (tagged('{"name": "f", "arguments": {"x": 1}') + "Done", "Done", [("f", '{"x": 1}')]),
+        (tagged('{"name": "f", "arguments": {"x": [1') + "Done", "Done", [("f", '{"x": [1\n]}')]),
     ],
 )
 def test_calls(text, content, calls):
@@ -77,7 +85,29 @@ def test_what_is_no_call_stays_text(text):
 
 
 def test_an_answer_in_json_is_not_held_back():
-    assert ToolCallParser(RULES).push('{"city": "Ro')[0] == '{"city": "Ro'
+    assert ToolCallParser(RULES["hermes"]).push('{"city": "Ro') == ['{"city": "Ro']
+
+
+@settings(max_examples=400)
+@given(st.sampled_from(list(RULES.values())), st.data())
+def test_no_format_depends_on_the_cuts_even_for_broken_calls(rules, data):
+    format = rules.format
+    own = [each.replace("NAME", "f") for each in (format.opener + format.intro, *format.texts)]
+    loose = "{", "}", "[", "]", '"', "\\", "x", "1", ":", ",", " ", "\n", "<", '{"name": "g"}'
+    call = own[0] + format.heads[0].replace("NAME", "f")
+    pieces = data.draw(st.lists(st.sampled_from([*own, *loose, call, call + "{"]), max_size=25))
+    text = "".join(pieces)
+    assert parse(pieces, rules) == parse([text], rules) == parse(text, rules)
+
+
+def test_framing_is_dropped_wherever_it_is_cut():
+    text, framing = (
+        "<|start|>assistant<|channel|>final<|message|>a <|b<|end|><|",
+        harmony.REASONING.framing,
+    )
+    for pieces in (text, [text]):
+        filter = FramingFilter(framing)
+        assert "".join(map(filter.push, pieces)) + filter.flush() == "a <|b<|"
 
 
 @settings(max_examples=300)

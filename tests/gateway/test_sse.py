@@ -33,5 +33,5 @@ async def test_each_stream_gets_its_own_events_in_order_and_a_slow_one_delays_no
         slow, quick = [await session.get(server.make_url(name)) for name in ("/slow", "/quick")]
         assert await quick.content.readline() == b"quick first\n"
         has_read.set()
-        assert await quick.read() == b"second third data: [DONE]\n\n"
-        assert await slow.read() == b"slow first\n" + LARGE + b"third data: [DONE]\n\n"
+        assert await quick.read() == b"second third "
+        assert await slow.read() == b"slow first\n" + LARGE + b"third "

@@ -351,3 +351,23 @@ def test_smolvlm_equals_transformers_and_a_second_question_skips_the_tower():
             assert answer in reply["choices"][0]["message"]["content"].lower()
             assert tiles_run(server) == len(shown.images[0]) == 5
         assert cached_tokens(reply) > shown.images[0][-1].end - 16
+
+
+def test_responses_and_messages_read_an_image_as_chat_does(gateway):
+    url, common = data_url(A), {"temperature": 0, "cache_salt": "three APIs"}
+
+    def turn(*parts):
+        return [{"role": "user", "content": list(parts)}]
+
+    text = {"type": "text", "text": INTRO}
+    chat = turn({"type": "image_url", "image_url": {"url": url}}, text)
+    expected = gateway.ok(CHAT, common | {"messages": chat, "max_tokens": 1})["usage"]
+    cached = (expected["prompt_tokens"] - 1) // 16 * 16
+
+    items = turn({"type": "input_image", "image_url": url}, text | {"type": "input_text"})
+    usage = gateway.ok("/v1/responses", common | {"input": items, "max_output_tokens": 1})["usage"]
+    assert usage["input_tokens_details"]["cached_tokens"] == cached
+    source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
+    blocks = turn({"type": "image", "source": source}, text)
+    usage = gateway.ok("/v1/messages", common | {"messages": blocks, "max_tokens": 1})["usage"]
+    assert usage["cache_read_input_tokens"] == cached

@@ -19,6 +19,23 @@ HERMES = """\
 
 {% endif %}"""
 
+# As Qwen3's does, it shows past reasoning, and can be told not to think. The opening tag is
+# in two pieces, or a constraint would let the random model think before it follows a script.
+REASONING = """\
+{% if tools %}<|im_start|>system
+<tools>{% for tool in tools %}{{ tool.function | tojson }}{% endfor %}</tools><|im_end|>
+{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}
+{% if m.reasoning_content %}{{ "<" ~ "think>" }}{{ m.reasoning_content }}</think>{% endif %}\
+{{ m.content }}{% for call in m.tool_calls %}<tool_call>
+{{ call.function | tojson }}
+</tool_call>{% endfor %}<|im_end|>
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% if enable_thinking is false %}{{ "<" ~ "think>" }}
+
+</think>
+
+{% endif %}{% endif %}"""
+
 LLAMA = """\
 {% for tool in tools or [] %}{{ tool | tojson(indent=2) }}{% endfor %}\
 {% for m in messages %}<|im_start|>{{ "ipython" if m.role == "tool" else m.role }}

@@ -59,6 +59,7 @@ def run_gateway_role(
         options=options,
         cluster=replace(cluster, prefill=0, decode=1),  # all that it needs to be ready
         credentials=credentials,
+        redis_url=join.redis_url,
         http_fd=http.detach(),
     )
     _run("gateway", spec, join)

@@ -26,13 +26,14 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "stop_regex": ([], ""),
     "image_data": ([],),
     "return_hidden_states": (False,),
-    "store": (False,),
+    "background": (False,),
+    "mcp_servers": ([],),
     "use_beam_search": (False,),
 } | dict.fromkeys(
     [
         *("custom_logit_processor", "structural_tag", "guided_whitespace_pattern"),
         *("audio_data", "video_data", "input_embeds", "token_ids_logprob", "session_params"),
-        *("audio", "prediction", "reasoning_effort", "verbosity", "web_search_options"),
+        *("audio", "prediction", "web_search_options", "conversation", "container"),
         *("chat_template", "lora_path", "prompt_logprobs", "truncate_prompt_tokens"),
     ],
     (),
@@ -41,6 +42,8 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 IMMATERIAL = {
     *("user", "metadata", "safety_identifier", "parallel_tool_calls"),
     *("prompt_cache_key", "prompt_cache_retention", "rid", "spaces_between_special_tokens"),
+    *("store", "verbosity", "reasoning_effort", "stream_options", "prompt_cache_options"),
+    *("truncation", "max_tool_calls", "cache_control", "context_management"),
 }
 B = TypeVar("B", bound=Struct)
 _logged_fields: set[str] = set()

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from kvrelay_gateway.apis.body import pick
 from kvrelay_gateway.errors import bad_field
-from kvrelay_gateway.input.request import NonNegative, SamplingParams
+from kvrelay_gateway.input.request import SamplingParams, TokenLimit
 from kvrelay_gateway.input.structured.sources import (
     Choices,
     GrammarSource,
@@ -31,10 +31,11 @@ class NamedSchema(Struct):
 class ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
+    schema: JsonSchema | None = None  # where llama.cpp and others have it
 
 
 class GenerationFields(SamplingParams, kw_only=True):
-    max_completion_tokens: NonNegative | None = None
+    max_completion_tokens: TokenLimit | None = None
     best_of: int | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -54,6 +55,7 @@ class GenerationFields(SamplingParams, kw_only=True):
             raise bad_field("best_of", "not supported, unless it equals n")
         given = self.max_completion_tokens, self.max_tokens
         limit = next((each for each in given if each is not None), default_max_tokens)
+        limit = None if limit == -1 else limit
         if limit is not None and self.min_tokens > limit:
             raise bad_field("min_tokens", f"may not be more than max_tokens, which is {limit}")
         return pick(SamplingParams, self, max_tokens=limit)
@@ -76,8 +78,9 @@ class GenerationFields(SamplingParams, kw_only=True):
 
 
 def _from_response_format(format: ResponseFormat) -> StructuredOutputs:
+    schema = format.json_schema.schema if format.json_schema else format.schema
+    if schema is not None:
+        return StructuredOutputs(json=schema)
     if format.type == "json_object":
         return StructuredOutputs(json_object=True)
-    if format.json_schema is None or format.json_schema.schema is None:
-        raise bad_field("response_format", "json_schema needs json_schema.schema")
-    return StructuredOutputs(json=format.json_schema.schema)
+    raise bad_field("response_format", "json_schema needs json_schema.schema")

@@ -11,9 +11,6 @@ from contextlib import asynccontextmanager, suppress
 
 from aiohttp import HttpVersion11, hdrs, web
 
-from kvrelay_gateway.apis.base import sse_event
-from kvrelay_gateway.errors import ApiError
-
 EVENT_STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
@@ -57,18 +54,12 @@ SSE_WRITER = web.AppKey("sse_writer", SseWriter)
 
 
 @asynccontextmanager
-async def event_stream(
-    request: web.Request, describe: Callable[[ApiError], object] = ApiError.body
-) -> AsyncIterator[web.StreamResponse]:
-    """An ApiError in the block becomes the stream's last event."""
+async def event_stream(request: web.Request) -> AsyncIterator[web.StreamResponse]:
     response = web.StreamResponse(headers=EVENT_STREAM_HEADERS)
     if request.version < HttpVersion11:  # only closing can end it, whatever the client asked for
         response.force_close()
     with suppress(ConnectionError):  # the client has left, as the block below will find too
         await response.prepare(request)
     with suppress(ConnectionError):
-        try:
-            yield response
-        except ApiError as error:
-            await response.write(sse_event(describe(error)))
-        await response.write_eof(b"data: [DONE]\n\n")
+        yield response
+        await response.write_eof()

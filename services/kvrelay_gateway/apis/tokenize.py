@@ -9,7 +9,14 @@ from kvrelay_gateway.apis.base import Json
 from kvrelay_gateway.apis.body import parse_body, pick
 from kvrelay_gateway.errors import bad_field
 from kvrelay_gateway.input.images.reader import place_pictures
-from kvrelay_gateway.input.messages import Conversation, Messages, ToolChoice, Tools, images_in
+from kvrelay_gateway.input.messages import (
+    Conversation,
+    Effort,
+    Messages,
+    ToolChoice,
+    Tools,
+    images_in,
+)
 from kvrelay_gateway.input.processor import InputProcessor
 from kvrelay_gateway.input.prompts import check_token_ids
 
@@ -24,6 +31,8 @@ class TokenizeBody(Struct, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
 
 
 class DetokenizeBody(Struct, kw_only=True):
@@ -38,12 +47,17 @@ def tokenize(inputs: InputProcessor, raw: bytes) -> Json:
         raise bad_field("prompt", "give either prompt or messages")
     limit, with_special = _limit(inputs), body.add_special_tokens
     if body.prompt is None:
-        tokens = inputs.prompts.render(pick(Conversation, body), limit)
-        if pictures := inputs.images.read("messages", images_in(body.messages)):
-            tokens, _ = place_pictures("messages", tokens, inputs.config.image_token, pictures)
+        tokens = conversation_tokens(inputs, pick(Conversation, body))
     else:
         tokens = inputs.tokenizer.encode(body.prompt, add_special_tokens=with_special, limit=limit)
     return {"tokens": tokens, "count": len(tokens), "max_model_len": inputs.config.context_length}
+
+
+def conversation_tokens(inputs: InputProcessor, conversation: Conversation) -> list[int]:
+    tokens = inputs.prompts.render(conversation, _limit(inputs))
+    if pictures := inputs.images.read("messages", images_in(conversation.messages)):
+        tokens, _ = place_pictures("messages", tokens, inputs.config.image_token, pictures)
+    return tokens
 
 
 def detokenize(inputs: InputProcessor, raw: bytes) -> Json:

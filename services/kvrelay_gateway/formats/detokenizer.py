@@ -7,11 +7,20 @@ from kvrelay_gateway.formats.vocabulary import Vocabulary
 
 
 class Detokenizer:
-    def __init__(self, vocabulary: Vocabulary, *, starts_text: bool, skip_special: bool) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        *,
+        starts_text: bool,
+        skip_special: bool,
+        markers: frozenset[int] = frozenset(),
+    ) -> None:
+        """`markers` are control tokens that are never skipped."""
         self.num_chars = 0
         self._vocabulary = vocabulary
         self._starts_text = starts_text
-        self._skipped = vocabulary.special - vocabulary.markers if skip_special else frozenset()
+        kept = vocabulary.markers | markers
+        self._skipped = vocabulary.special - kept if skip_special else frozenset()
         self._partial = b""  # of a character
 
     def push(self, token: int) -> str:
@@ -33,19 +42,23 @@ class StopStrings:
     """Passes text on, except for an end that may yet turn out to begin a stop string."""
 
     def __init__(self, stops: Sequence[str], *, keep_stop: bool) -> None:
-        self.is_stopped = False
+        self.matched: str | None = None
         self._stops = stops
         self._keep_stop = keep_stop
         self._held = ""
+
+    @property
+    def is_stopped(self) -> bool:
+        return self.matched is not None
 
     def push(self, text: str, *, may_stop: bool = True) -> str:
         if not self._stops:
             return text
         text = self._held + text
-        found = [(at, len(stop)) for stop in self._stops if (at := text.find(stop)) >= 0]
+        found = [(at, len(stop), stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found and may_stop:
-            at, length = min(found)
-            self.is_stopped, self._held = True, ""
+            at, length, self.matched = min(found)
+            self._held = ""
             return text[: at + length if self._keep_stop else at]
         safe = min(start_of_partial(text, stop) for stop in self._stops)
         self._held = text[safe:]

@@ -11,7 +11,6 @@ from tokenizers import AddedToken, Tokenizer
 
 from kvrelay.config.model import ModelInfo
 from kvrelay.errors import StartupError
-from kvrelay.markers import THINK_OPEN
 from kvrelay.tokenizer import TokenizerInfo, load_processor, load_tokenizer
 from kvrelay_gateway.errors import ApiError, bad_field, too_long
 from kvrelay_gateway.formats.vocabulary import Vocabulary
@@ -26,21 +25,25 @@ TOKENS_ADDED_BY_A_CUT = 64  # at most, to a word that lies across two pieces
 
 
 class ModelTokenizer:
-    def __init__(self, folder: Path, takes_images: bool = False) -> None:
+    def __init__(
+        self, folder: Path, takes_images: bool = False, template_file: str | None = None
+    ) -> None:
         self._hf = load_tokenizer(folder)
         self.processor = load_processor(folder) if takes_images else None
         if self.processor and self.processor.chat_template:
             self._hf.chat_template = self.processor.chat_template
+        if template_file:
+            self._hf.chat_template = _read_template(template_file)
+        self.template = str(self._hf.chat_template or "")
         self._backend: Tokenizer = self._hf.backend_tokenizer
         self.has_chat_template = bool(self._hf.chat_template)
-        self.can_think = THINK_OPEN in str(self._hf.chat_template)
         self.vocabulary = Vocabulary(self._backend)
         self.eos_token: int | None = self._hf.eos_token_id
         self._control = _ControlTokens(self._backend)
         # These would steer transformers itself, up to running a template of the client's.
         self._reserved = {*inspect.signature(self._hf.apply_chat_template).parameters}
         self._reserved |= {"messages", "conversations", "self"}
-        self._check_template(folder)
+        self._check_template(template_file or folder)
 
     def info(self, config: ModelInfo) -> TokenizerInfo:
         return TokenizerInfo.of(self._hf, config)
@@ -56,6 +59,15 @@ class ModelTokenizer:
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._backend.decode_batch([tokens], skip_special_tokens=False)[0])
+
+    def control_tokens_in(self, *texts: str) -> frozenset[int]:
+        return self.vocabulary.special.intersection(
+            id for text in texts for id in self.encode(text, add_special_tokens=False)
+        )
+
+    def as_control(self, text: str) -> str:
+        """Returns text of ours to put in a message, whose control tokens stay such."""
+        return self._control.protect(text)
 
     def encode_chat(
         self,
@@ -91,16 +103,23 @@ class ModelTokenizer:
             ) from error
         return self._control.encode(rendered + self._control.hide(reply_start), limit)
 
-    def _check_template(self, folder: Path) -> None:
+    def _check_template(self, place: Path | str) -> None:
         """A template may refuse some conversations, but one that does not parse refuses all."""
         try:
             self.encode_chat([{"role": "user", "content": "Hello"}], {})
         except ApiError as error:
             if isinstance(cause := error.__cause__, TemplateSyntaxError):
                 raise StartupError(
-                    f"the chat template in {folder} does not parse, and may be cut short: "
+                    f"the chat template in {place} does not parse, and may be cut short: "
                     f"line {cause.lineno}: {cause.message}"
                 ) from cause
+
+
+def _read_template(file: str) -> str:
+    try:
+        return Path(file).expanduser().read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"--chat-template must be a file in UTF-8: {error}") from error
 
 
 def _as_parts(content: str) -> list[dict[str, str]]:
@@ -146,6 +165,7 @@ class _ControlTokens:
         longest_first = sorted(self._alias, key=len, reverse=True)
         self._any_control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._any_hidden = re.compile(rf"{secret}h\d+h")
+        self._secret = secret
 
         self._aliased = Tokenizer.from_str(tokenizer.to_str())
         self._aliased.encode_special_tokens = True
@@ -175,9 +195,11 @@ class _ControlTokens:
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         return value
 
+    def protect(self, text: str) -> str:
+        return self._any_control.sub(lambda match: self._alias[match[0]], text)
+
     def encode(self, rendered: str, limit: int | None) -> list[int]:
-        if not self._any_hidden.search(rendered):
+        if self._secret not in rendered:
             return _encode(self._plain, rendered, False, limit)
-        text = self._any_control.sub(lambda match: self._alias[match[0]], rendered)
-        text = self._any_hidden.sub(lambda match: self._spelling[match[0]], text)
+        text = self._any_hidden.sub(lambda match: self._spelling[match[0]], self.protect(rendered))
         return [self._real_id.get(id, id) for id in _encode(self._aliased, text, False, limit)]

@@ -8,13 +8,15 @@ from contextlib import suppress
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from kvrelay.options import GatewayOptions
 from kvrelay.tracing import Tracer
 from kvrelay_gateway import limits
-from kvrelay_gateway.apis.responses import json_response
+from kvrelay_gateway.apis.sending import json_response
 from kvrelay_gateway.budget import Budget
 from kvrelay_gateway.cluster.metrics import GatewayMetrics
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.http.connections import Connection
+from kvrelay_gateway.http.cors import Cors
 from kvrelay_gateway.http.keys import Keys
 from kvrelay_gateway.http.record import OTHER_ROUTE, RECORD, RequestRecord
 
@@ -27,7 +29,7 @@ POLLED_PATHS = "/metrics", "/v1/cluster", "/v1/dashboard"
 class Guard:
     def __init__(
         self,
-        keys: Keys,
+        options: GatewayOptions,
         open_paths: Collection[str],
         max_connections: int,
         error_body: Callable[[web.Request, ApiError], object],
@@ -36,7 +38,8 @@ class Guard:
     ) -> None:
         self.is_draining = False
         self.requests_in_flight = 0
-        self._keys, self._open_paths, self._error_body = keys, open_paths, error_body
+        self._keys, self._cors = Keys(options), Cors(options.allowed_origins)
+        self._open_paths, self._error_body = open_paths, error_body
         self._metrics, self._tracer = metrics, tracer
         # The other connections are left for probes, and for other tenants' shares.
         most = 2 * max_connections // 3
@@ -49,7 +52,7 @@ class Guard:
 
     def install(self, app: web.Application) -> None:
         app.middlewares.append(self._serve)
-        app.on_response_prepare.append(_on_headers)
+        app.on_response_prepare.extend([_on_headers, self._cors.add_headers])
 
     def on_malformed(self, status: int, kind: str) -> None:
         error = ApiError(status, kind, code=kind)
@@ -79,6 +82,8 @@ class Guard:
     async def _respond(
         self, request: web.Request, handler: Handler, record: RequestRecord
     ) -> web.StreamResponse:
+        if (preflight := self._cors.preflight(request)) is not None:
+            return preflight
         try:
             if request.path not in self._open_paths:
                 self._admit(request, record)
@@ -103,7 +108,7 @@ class Guard:
         return response
 
     def _admit(self, request: web.Request, record: RequestRecord) -> None:
-        record.identity = self._keys.identify(request.headers.get("Authorization", ""))
+        record.identity = self._keys.identify(request.headers)
         if request.method == "POST":
             if self.is_draining:
                 raise ApiError(503, "the server is shutting down")

@@ -1,6 +1,7 @@
 """API keys, and the labels that stand for them wherever a key must not be shown."""
 
 import hmac
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from kvrelay.errors import StartupError
@@ -25,14 +26,14 @@ class Keys:
             for key, label in zip(keys, labels, strict=True)
         }
 
-    def identify(self, authorization: str) -> Identity:
-        """Takes the value of that header."""
+    def identify(self, headers: Mapping[str, str]) -> Identity:
         if not self._identities:
             return Identity()
-        scheme, _, token = authorization.partition(" ")
-        if scheme.lower() == "bearer" and token.isascii():
+        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
+        tokens = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+        for token in filter(str.isascii, tokens):
             for key, identity in self._identities.items():
                 if hmac.compare_digest(key, token.strip()):
                     return identity
-        message = "send a valid key as 'Authorization: Bearer KEY'"
+        message = "send a valid key as 'Authorization: Bearer KEY', or as 'x-api-key: KEY'"
         raise ApiError(401, message, code="invalid_api_key")

@@ -20,14 +20,15 @@ from kvrelay.tokenizer import end_tokens
 from kvrelay_gateway import limits
 from kvrelay_gateway.cluster.jobs import ServedModel
 from kvrelay_gateway.errors import ApiError, bad_field, renaming_fields, too_long
-from kvrelay_gateway.formats.reasoning import Thinking
+from kvrelay_gateway.formats.calls.parser import CallRules
+from kvrelay_gateway.formats.reasoning import THINK, ReasoningFormat, Thinking
 from kvrelay_gateway.formats.tokenizer import ModelTokenizer
-from kvrelay_gateway.formats.tool_calls import CallRules
 from kvrelay_gateway.input.images.reader import ImageReader
 from kvrelay_gateway.input.messages import Conversation
 from kvrelay_gateway.input.prompts import Prompt, PromptReader, check_token_ids
 from kvrelay_gateway.input.request import Request, SamplingParams
 from kvrelay_gateway.input.structured.sources import GrammarSource, frame_reply
+from kvrelay_gateway.input.templating import template_variables, text_of, thinking_budget
 from kvrelay_gateway.input.tools import plan_tools
 from kvrelay_gateway.scheduling.job import Job, VersionPin
 
@@ -57,6 +58,10 @@ class TextRules:
     skip_special: bool = True
     starts_text: bool = False  # a chat reply does; a completion continues its prompt
     thinking: Thinking | None = None  # None: reasoning is not looked for
+    reasoning: ReasoningFormat = THINK
+    shows_reasoning: bool = True
+    framing: tuple[str, ...] = ()
+    markers: frozenset[int] = frozenset()  # control tokens that the parsers must see
     calls: CallRules | None = None
     echo: str | None = None  # the text to send back before the reply
     score_from: int | None = None  # the first position of the prompt to report with its logprob
@@ -72,6 +77,7 @@ class ProcessedRequest:
     choices_per_prompt: int
     rules: list[TextRules]  # for each prompt
     grammar: GrammarSource | None  # its jobs get it once it has been checked
+    encoder_bytes: int = 0
 
     @property
     def may_be_refused(self) -> bool:
@@ -86,14 +92,14 @@ class ProcessedRequest:
         entries = scored * ((sampling.top_logprobs or 0) + 1)
         entries += len(sampling.logit_bias) + len(sampling.stop_tokens)
         texts = [*(each.echo for each in self.rules), *self.rules[0].stop]
-        texts += [self.grammar.frame, self.grammar.body] * 2 if self.grammar else []
+        texts += self.grammar.texts * 2 if self.grammar else []
         total = TOKEN_BYTES * sum(len(job.prompt) for job in prompts) + ENTRY_BYTES * entries
         arguments = sum(len(call.args_json) for call in sampling.processors)
-        return total + arguments + sum(map(len, filter(None, texts)))
+        return total + self.encoder_bytes + arguments + sum(map(len, filter(None, texts)))
 
-    def constrain(self, grammar: str) -> None:
+    def constrain(self, grammar: str, trigger: str | None) -> None:
         for job in self.jobs:
-            job.sampling = replace(job.sampling, grammar=grammar)
+            job.sampling = replace(job.sampling, grammar=grammar, grammar_trigger=trigger)
 
 
 class InputProcessor:
@@ -135,6 +141,7 @@ class InputProcessor:
         )
         if request.is_chat and request.conversation:
             grammar, rules = self._structure_chat(request.conversation, prompts[0], grammar, rules)
+            sampling = self._with_thinking_budget(sampling, request.conversation, rules)
         pin = VersionPin()
         return ProcessedRequest(
             request.id,
@@ -147,6 +154,7 @@ class InputProcessor:
             params.n,
             [dataclasses.replace(rules, echo=x.echo, score_from=x.score_from) for x in prompts],
             grammar,
+            request.encoder_bytes,
         )
 
     def _sampling(self, request: Request, offered: Collection[str]) -> Sampling:
@@ -176,22 +184,55 @@ class InputProcessor:
                 () if params.ignore_eos else self._eos
             ),
             top_logprobs=request.top_logprobs,
-            processors=_processor_calls(params, offered),
+            processors=(*_processor_calls(params, offered), *self._token_filters(params)),
         )
+
+    def _token_filters(self, params: SamplingParams) -> Iterator[ProcessorCall]:
+        """Built-in processors carry these fields out."""
+        if params.allowed_token_ids:
+            check_token_ids("allowed_token_ids", params.allowed_token_ids, self.config.vocab_size)
+            yield _built_in("allowed_tokens", tokens=params.allowed_token_ids)
+        if words := [word.lstrip() for word in params.bad_words if word.strip()]:
+            spellings = (space + word for word in words for space in ("", " "))
+            runs = [self.tokenizer.encode(each, add_special_tokens=False) for each in spellings]
+            yield _built_in("banned_runs", runs=list(filter(None, runs)))
+
+    def _with_thinking_budget(
+        self, sampling: Sampling, chat: Conversation, rules: TextRules
+    ) -> Sampling:
+        budget = thinking_budget(chat, template_takes_effort=self.prompts.chat_format.takes_effort)
+        if budget is None or budget >= sampling.max_tokens or rules.thinking is Thinking.NO:
+            return sampling
+        call = _built_in(
+            "thinking_budget",
+            budget=budget,
+            is_begun=rules.thinking is Thinking.BEGUN,
+            opener=rules.reasoning.opener,
+            closer=rules.reasoning.closer,
+        )
+        return replace(sampling, processors=(*sampling.processors, call))
 
     def _structure_chat(
         self, chat: Conversation, prompt: Prompt, constraint: GrammarSource | None, rules: TextRules
     ) -> tuple[GrammarSource | None, TextRules]:
         format = self.prompts.chat_format
-        thinking = format.thinking(prompt.tokens)
-        if thinking is Thinking.MAY and chat.continue_final_message:
-            thinking = Thinking.NO
-        tools = plan_tools(chat, format.call_format, constraint)
-        grammar = frame_reply(constraint, thinking, tools.enforced)
+        continued = text_of(chat.messages[-1]) if chat.continue_final_message else None
+        thinking = format.thinking(prompt.tokens, continued)
+        tools = plan_tools(chat, format.calls, constraint)
+        grammar = frame_reply(constraint, thinking, format.reasoning, tools.enforced)
         # To a grammar, a first space counts.
-        starts_text = not chat.continue_final_message and not grammar
+        starts_text = not chat.continue_final_message and (not grammar or grammar.is_lazy)
+        is_asked = template_variables(chat).get("thinking")
+        is_framed = is_asked or not format.reasoning.is_framed_on_request
         return grammar, dataclasses.replace(
-            rules, starts_text=starts_text, thinking=thinking, calls=tools.parsed
+            rules,
+            starts_text=starts_text,
+            thinking=thinking,
+            reasoning=format.reasoning,
+            shows_reasoning=chat.include_reasoning,
+            framing=format.reasoning.framing if is_framed else (),
+            markers=format.markers,
+            calls=tools.parsed,
         )
 
     def _jobs(
@@ -241,6 +282,10 @@ def _seeds(params: SamplingParams) -> Iterator[int]:
     seed = secrets.randbits(64) if params.seed is None else params.seed
     for choice in range(params.n):
         yield int.from_bytes(sha256(f"{seed}/{choice}".encode()).digest()[:8])
+
+
+def _built_in(name: str, **arguments: object) -> ProcessorCall:
+    return ProcessorCall(name, msgspec.json.encode(arguments))
 
 
 def _processor_calls(params: SamplingParams, offered: Collection[str]) -> tuple[ProcessorCall, ...]:

@@ -15,11 +15,12 @@ from kvrelay.protocol.images import Images
 from kvrelay_gateway import limits
 from kvrelay_gateway.errors import bad_field, too_long
 from kvrelay_gateway.formats.conversation import ChatFormat
-from kvrelay_gateway.formats.tokenizer import IMAGE_MARK, ModelTokenizer
+from kvrelay_gateway.formats.tokenizer import ModelTokenizer
 from kvrelay_gateway.input.images.reader import ImageReader, place_pictures
-from kvrelay_gateway.input.messages import ChatMessage, ContentPart, Conversation, images_in
+from kvrelay_gateway.input.messages import Conversation, images_in
 from kvrelay_gateway.input.request import Request
-from kvrelay_gateway.input.tools import past_call, shown_tools
+from kvrelay_gateway.input.templating import template_messages, template_variables, text_of
+from kvrelay_gateway.input.tools import shown_tools
 
 MIXED = "mixes token ids with whole prompts"
 
@@ -99,9 +100,7 @@ class PromptReader:
 
     def render(self, conversation: Conversation, limit: int, reply_start: str = "") -> list[int]:
         """Puts the messages through the model's template. They may come to more than `limit`."""
-        variables = conversation.chat_template_kwargs
-        limits.check_depth("chat_template_kwargs", variables, limits.MAX_TEMPLATE_KWARGS_DEPTH)
-        messages = [_for_template(message) for message in conversation.messages]
+        messages, variables = template_messages(conversation), template_variables(conversation)
         messages, tools = self.chat_format.adapt(messages, shown_tools(conversation))
         opens_reply = conversation.add_generation_prompt
         if opens_reply is None:
@@ -156,7 +155,7 @@ class PromptReader:
 
 def _check_repeated_text(text: str, request: Request) -> None:
     messages = request.conversation.messages if request.conversation else []
-    chars = len(text) + sum(len(_text_of(each)) for each in messages)
+    chars = len(text) + sum(len(text_of(each)) for each in messages)
     if chars * len(request.continuations) > (limit := limits.MAX_TOTAL_PROMPT_CHARS):
         raise bad_field("continuations", f"times the prompt's characters may be at most {limit}")
 
@@ -164,35 +163,3 @@ def _check_repeated_text(text: str, request: Request) -> None:
 def _check_total(prompt_tokens: int, request: Request) -> None:
     if prompt_tokens * request.sampling.n > (limit := limits.MAX_TOTAL_PROMPT_TOKENS):
         raise bad_field("prompt", f"prompt tokens times n may be at most {limit}")
-
-
-def _for_template(message: ChatMessage) -> dict[str, Any]:
-    role = "system" if message.role == "developer" else message.role
-    optional = {
-        "name": message.name,
-        "tool_calls": [past_call(call) for call in message.tool_calls or ()],
-        "tool_call_id": message.tool_call_id,
-        "reasoning_content": message.reasoning_content,
-    }
-    given = {key: value for key, value in optional.items() if value}
-    return {"role": role, "content": _text_of(message), **given}
-
-
-def _text_of(message: ChatMessage) -> str:
-    if message.content is None and message.role != "assistant":
-        raise bad_field("messages", f"a {message.role} message needs content")
-    if not isinstance(message.content, list):
-        return message.content or ""
-    return "".join(map(_text_of_part, message.content))
-
-
-def _text_of_part(part: ContentPart) -> str:
-    if part.type == "text" and part.text is not None:
-        return part.text
-    if part.type == "image_url" and part.image_url is not None:
-        return IMAGE_MARK
-    if part.type in ("text", "image_url"):
-        raise bad_field("messages", f"a part of type {part.type} needs the field {part.type}")
-    raise bad_field(
-        "messages", f"only text and image_url parts are read, and not {part.type!r:.50}"
-    )

@@ -24,7 +24,7 @@ TEXT_THREADS = min(os.cpu_count() or 1, 8)  # the tokenizer releases the GIL
 IMAGE_THREADS = 4
 MAX_INLINE_BYTES = 48 * 2**20  # of a body's image files together, unless one may be larger
 # A body may carry images if it has one of their fields, or an escaped letter that could spell one.
-_IMAGE_FIELD = re.compile(rb'image_(?:url|data)"(?!\s*:\s*null)')
+_IMAGE_FIELD = re.compile(rb'(?:image_url|image_data|previous_response_id)"(?!\s*:\s*null)|"image"')
 _ESCAPED_LETTER = re.compile(rb"\\u00[5-7]")
 # A body within these takes no longer than a thread would keep the GIL from the loop: 5 ms.
 LIGHT_BODY_BYTES = 64 * 2**10

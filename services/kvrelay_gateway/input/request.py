@@ -10,6 +10,7 @@ from kvrelay_gateway.input.messages import Conversation, ImageUrl
 from kvrelay_gateway.input.structured.sources import GrammarSource
 
 NonNegative = Annotated[int, Meta(ge=0)]
+TokenLimit = Annotated[int, Meta(ge=-1)]  # -1 is none
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 TopLogprobs = Annotated[int, Meta(ge=0, le=20)]
@@ -24,7 +25,7 @@ class ProcessorRequest(Struct, forbid_unknown_fields=True):
 class SamplingParams(Struct, kw_only=True):
     """These apply to every choice. An API's body can inherit them, and so their limits."""
 
-    max_tokens: NonNegative | None = None  # None: as many as the context has room for
+    max_tokens: TokenLimit | None = None  # None: as many as the context has room for
     min_tokens: NonNegative = 0
     n: Annotated[int, Meta(ge=1, le=128)] = 1
     seed: Annotated[int, Meta(ge=-(2**63))] | None = None
@@ -40,6 +41,8 @@ class SamplingParams(Struct, kw_only=True):
     ] = {}
     stop: StopString | Annotated[tuple[StopString, ...], Meta(max_length=32)] = ()
     stop_token_ids: Annotated[tuple[int, ...], Meta(max_length=1024)] = ()
+    allowed_token_ids: Annotated[tuple[int, ...], Meta(min_length=1, max_length=8192)] | None = None
+    bad_words: Annotated[tuple[StopString, ...], Meta(max_length=256)] = ()
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -70,3 +73,4 @@ class Request:
     continuations: Sequence[str] = ()
     # The client's own names for the fields that an error may blame, where they are not these.
     field_names: Mapping[str, str] = field(default_factory=dict)
+    encoder_bytes: int = 0  # that its encoder keeps of the body

@@ -1,15 +1,26 @@
 """A chat request's tools: what the template is shown, what is enforced, and what is parsed."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import msgspec
 
 from kvrelay_gateway import limits
 from kvrelay_gateway.errors import bad_field
-from kvrelay_gateway.formats.tool_calls import CallFormat, CallRules
-from kvrelay_gateway.input.messages import Conversation, Function, NamedChoice, ToolCall
-from kvrelay_gateway.input.structured.lark import Calls, Schema
-from kvrelay_gateway.input.structured.sources import GrammarSource
+from kvrelay_gateway.formats.calls.arguments import TaggedArguments
+from kvrelay_gateway.formats.calls.format import CallFormat
+from kvrelay_gateway.formats.calls.parser import CUSTOM_INPUT, CallRules
+from kvrelay_gateway.formats.calls.types import parameter_types
+from kvrelay_gateway.input.messages import (
+    Conversation,
+    CustomTool,
+    Function,
+    NamedChoice,
+    Tool,
+    ToolCall,
+)
+from kvrelay_gateway.input.structured.lark import Schema
+from kvrelay_gateway.input.structured.sources import Calls, GrammarSource, ToolSchema
 
 PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -21,60 +32,88 @@ class ToolPlan(NamedTuple):
 
 
 def shown_tools(conversation: Conversation) -> list[dict[str, Any]]:
+    """They are shown whatever `tool_choice` says, so that changing it keeps the cache."""
     tools = []
     for function in _functions(conversation).values():
         limits.check_depth("tools", function.parameters, limits.MAX_SCHEMA_DEPTH)
         fields = {"name": function.name, "description": function.description or ""}
         parameters = function.parameters or {"type": "object", "properties": {}}
         tools.append({"type": "function", "function": fields | {"parameters": parameters}})
-    return [] if conversation.tool_choice == "none" else tools
+    return tools
 
 
 def plan_tools(
     conversation: Conversation, format: CallFormat, constraint: GrammarSource | None
 ) -> ToolPlan:
     functions, choice = _functions(conversation), conversation.tool_choice
-    is_named = isinstance(choice, NamedChoice)
+    is_parallel = conversation.parallel_tool_calls
     if isinstance(choice, NamedChoice):
-        if (name := choice.function.name) not in functions:
-            raise bad_field("tool_choice", f"{name!r} is not among the tools")
-        functions = {name: functions[name]}
+        allowed = choice.allowed_tools
+        named = allowed.tools if allowed else [Tool(choice.function, choice.custom)]
+        names = [_as_function(each, "tool_choice").name for each in named]
+        if unknown := [name for name in names if name not in functions]:
+            raise bad_field("tool_choice", f"{unknown[0]!r} is not among the tools")
+        functions = {name: functions[name] for name in names}
+        choice, is_parallel = (allowed.mode, is_parallel) if allowed else ("required", False)
     if choice == "required" and not functions:
         raise bad_field("tool_choice", "is required, but there are no tools")
     if choice == "none" or not functions:
         return ToolPlan()
 
-    is_required, is_parallel = choice != "auto", conversation.parallel_tool_calls and not is_named
+    is_required = choice == "required"
+    schemas = {name: _parameters(function) for name, function in functions.items()}
+    needs_types = isinstance(format.arguments, TaggedArguments)
     rules = CallRules(
-        names=frozenset(functions),
+        format=format,
+        functions={name: parameter_types(x) if needs_types else {} for name, x in schemas.items()},
+        custom_names=frozenset(each.custom.name for each in conversation.tools if each.custom),
         is_parallel=is_parallel,
         is_required=is_required,
         # An answer in JSON must not be mistaken for a call, where tags can tell them apart.
-        reads_bare_json=format is CallFormat.LLAMA or not (constraint and constraint.is_json),
+        reads_bare_json=not format.opener or not (constraint and constraint.is_json),
     )
     # A JSON format leaves the model free to call a tool instead. Any other covers the whole text.
-    is_strict = any(each.strict for each in functions.values())
-    if not (is_required or (constraint.is_json if constraint else is_strict)):
+    if constraint and not constraint.is_json and not is_required:
         return ToolPlan(rules)
-    parameters = {
-        name: _parameters(function) if is_required or function.strict else {"type": "object"}
-        for name, function in functions.items()
-    }
-    return ToolPlan(rules, Calls(format, parameters, is_parallel, is_required))
+    tools = tuple(
+        ToolSchema(name, msgspec.json.encode(schema).decode(), bool(functions[name].strict))
+        for name, schema in schemas.items()
+    )
+    return ToolPlan(rules, Calls(format.name, tools, is_parallel, is_required))
 
 
 def _functions(conversation: Conversation) -> dict[str, Function]:
-    functions = {tool.function.name: tool.function for tool in conversation.tools}
+    functions = {x.name: x for x in (_as_function(tool, "tools") for tool in conversation.tools)}
     if len(functions) < len(conversation.tools):
         raise bad_field("tools", "two have the same name")
     return functions
+
+
+def _as_function(tool: Tool, field: str) -> Function:
+    if tool.custom:
+        return _custom_as_function(tool.custom)
+    if not tool.function:
+        raise bad_field(field, "needs the field function, or custom")
+    return tool.function
+
+
+def _custom_as_function(tool: CustomTool) -> Function:
+    """Models know only functions, so it is shown as one with a single string argument."""
+    format, text = tool.format or {}, {"type": "string"}
+    grammar = format.get("grammar", format)  # Chat Completions nests what Responses does not
+    if isinstance(grammar, dict) and (definition := grammar.get("definition")):
+        text["description"] = f"It must match this {grammar.get('syntax')} grammar:\n{definition}"
+    parameters = {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
+    return Function(tool.name, tool.description, parameters)
 
 
 def _parameters(function: Function) -> Schema:
     if not function.parameters:
         return NO_ARGUMENTS
     if function.parameters.get("type", "object") != "object":
-        raise bad_field("tools", f"the parameters of {function.name} must be of type object")
+        if function.strict:
+            raise bad_field("tools", f"the parameters of {function.name} must be of type object")
+        return {"type": "object"}
     parameters = function.parameters | {"type": "object"}
     # A function cannot use arguments that it does not declare, and small models like to add some.
     declared, required = parameters.get("properties"), parameters.get("required", [])
@@ -82,21 +121,27 @@ def _parameters(function: Function) -> Schema:
     if (
         is_plain
         and isinstance(required, list)
-        and all(each in list(declared or ()) for each in required)
+        and all(isinstance(each, str) and each in parameters["properties"] for each in required)
     ):
         parameters["additionalProperties"] = False
     return parameters
 
 
 def past_call(call: ToolCall) -> dict[str, Any]:
-    """Templates expect the arguments as an object, and OpenAI's clients send them as text."""
-    arguments = call.function.arguments or {}
+    """Templates expect the arguments as an object, and OpenAI's clients send them as text.
+
+    What is no object, as when a reply was cut short, must not end the conversation for good.
+    """
+    if call.custom:
+        name, arguments = call.custom.name, {CUSTOM_INPUT: call.custom.input}
+    elif call.function:
+        name, arguments = call.function.name, call.function.arguments or {}
+    else:
+        raise bad_field("messages", "a tool call needs the field function, or custom")
     if isinstance(arguments, str):
-        try:
+        with suppress(msgspec.DecodeError, RecursionError):
             arguments = msgspec.json.decode(arguments, type=dict[str, Any])
-        except (msgspec.DecodeError, RecursionError) as error:
-            problem = f"the arguments of a call to {call.function.name!r:.80} are no JSON object"
-            raise bad_field("messages", f"{problem}: {error}") from error
+    if not isinstance(arguments, dict):
+        arguments = {"malformed_arguments": arguments}
     limits.check_depth("messages", arguments, limits.MAX_SCHEMA_DEPTH)
-    function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
+    return {"id": call.id, "type": "function", "function": {"name": name, "arguments": arguments}}

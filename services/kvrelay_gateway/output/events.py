@@ -33,6 +33,7 @@ class Reasoning(Struct, gc=False):
 class CallStart(Struct, gc=False):
     number: int  # among the choice's tool calls
     name: str
+    is_custom: bool = False  # its "arguments" are then free text, and come in one piece
 
 
 class CallArguments(Struct, gc=False):
@@ -42,6 +43,7 @@ class CallArguments(Struct, gc=False):
 
 class Finish(Struct, gc=False):
     reason: FinishReason | Literal["tool_calls"]
+    stop_string: str | None = None
 
 
 Event = Start | Token | Text | Reasoning | CallStart | CallArguments | Finish

@@ -18,7 +18,7 @@ from msgspec import Meta, Struct
 from kvrelay.protocol.images import Images
 
 # Change it whenever a message changes: peers of different versions then ignore each other.
-VERSION = b"kvrelay/4\n"
+VERSION = b"kvrelay/5\n"
 MAX_FRAME_BYTES = 256 * 2**20
 
 Role = Literal["prefill", "decode"]
@@ -112,6 +112,7 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop_tokens: frozenset[Index] = frozenset()
     top_logprobs: Index | None = None  # None: no logprobs; 0: the chosen token's alone
     grammar: str | None = None  # in llguidance's form, and checked by the gateway
+    grammar_trigger: str | None = None  # a regex; the grammar then holds only what follows a match
     processors: tuple[ProcessorCall, ...] = ()
 
 

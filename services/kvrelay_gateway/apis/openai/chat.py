@@ -11,8 +11,15 @@ from kvrelay_gateway.apis.body import parse_body, pick
 from kvrelay_gateway.apis.openai.common import OpenAiBody, OpenAiEncoder
 from kvrelay_gateway.errors import bad_field
 from kvrelay_gateway.formats.vocabulary import Vocabulary
-from kvrelay_gateway.input.messages import Conversation, Messages, ToolChoice, Tools, images_in
-from kvrelay_gateway.input.request import Request, TopLogprobs
+from kvrelay_gateway.input.messages import (
+    Conversation,
+    Effort,
+    Messages,
+    ToolChoice,
+    Tools,
+    images_in,
+)
+from kvrelay_gateway.input.request import NonNegative, Request, TopLogprobs
 from kvrelay_gateway.output.events import (
     CallArguments,
     CallStart,
@@ -34,10 +41,14 @@ class ChatBody(OpenAiBody, kw_only=True):
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
+    thinking_token_budget: NonNegative | None = None
+    include_reasoning: bool = True
 
 
 class ChatCompletions(Api):
-    def parse(self, raw: bytes) -> tuple[Request, Encoder]:
+    def parse(self, raw: bytes, api_key: str | None) -> tuple[Request, Encoder]:
         body = parse_body(raw, ChatBody, lambda body: images_in(body.messages))
         if body.top_logprobs and not body.logprobs:
             raise bad_field("top_logprobs", "needs logprobs to be true")
@@ -69,16 +80,18 @@ class ChatEncoder(OpenAiEncoder):
 
     def _calls(self, events: list[Event]) -> list[Json]:
         """Only a call's first chunk has its id and name."""
-        names = {each.number: each.name for each in events if isinstance(each, CallStart)}
+        starts = {each.number: each for each in events if isinstance(each, CallStart)}
         pieces = (each for each in events if isinstance(each, CallArguments))
         calls = []
         for number, arguments in groupby(pieces, key=lambda piece: piece.number):
-            function = {"arguments": "".join(piece.text for piece in arguments)}
+            text = "".join(piece.text for piece in arguments)
             call: Json = {"index": number} if self._is_stream else {}
-            if number in names:
-                call |= {"id": f"call_{secrets.token_hex(12)}", "type": "function"}
-                function = {"name": names[number]} | function
-            calls.append(call | {"function": function})
+            if not (start := starts.get(number)):
+                calls.append(call | {"function": {"arguments": text}})
+                continue
+            kind, field = ("custom", "input") if start.is_custom else ("function", "arguments")
+            call |= {"id": f"call_{secrets.token_hex(12)}", "type": kind}
+            calls.append(call | {kind: {"name": start.name, field: text}})
         return calls
 
     def _logprobs(self, tokens: list[Token], vocabulary: Vocabulary) -> Json:

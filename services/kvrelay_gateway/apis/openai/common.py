@@ -1,13 +1,13 @@
 """What the bodies and replies of both routes have in common."""
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from kvrelay_gateway.apis.base import Json, sse_event
+from kvrelay_gateway.apis.base import DONE, Encoder, Json, sse_event
 from kvrelay_gateway.apis.fields import GenerationFields
 from kvrelay_gateway.formats.vocabulary import Vocabulary
 from kvrelay_gateway.output.events import (
@@ -32,7 +32,7 @@ class OpenAiBody(GenerationFields, kw_only=True):
     return_token_origins: bool = False
 
 
-class OpenAiEncoder(ABC):
+class OpenAiEncoder(Encoder):
     def __init__(self, kind: str, body: OpenAiBody, *, with_logprobs: bool) -> None:
         self._kind, self._created, self._is_stream = kind, int(time.time()), body.stream
         self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
@@ -49,12 +49,14 @@ class OpenAiEncoder(ABC):
                 around = self._around_text[index] = blank.rsplit(b'""', 1)
             return msgspec.json.encode(text).join(around)
         chunk = self._envelope(reply, [self.choice(reply, index, events)])
+        if isinstance(events[0], Start):
+            chunk |= self._prompt_ids(reply)
         if reply.is_finished and not self._with_usage:
             chunk["stats"] = reply.stats()
         return sse_event(chunk)
 
     def closing_chunk(self, reply: Reply) -> bytes:
-        return sse_event(self.body(reply, [])) if self._with_usage else b""
+        return sse_event(self.body(reply, [])) + DONE if self._with_usage else DONE
 
     def choice(self, reply: Reply, index: int, events: list[Event]) -> Json:
         tokens = [each for each in events if isinstance(each, Token)]
@@ -67,6 +69,8 @@ class OpenAiEncoder(ABC):
         )
         if self._with_ids:
             choice["token_ids"] = [token.id for token in tokens]
+            if isinstance(events[0], Start) and not self._kind.startswith("chat"):
+                choice["prompt_token_ids"] = reply.jobs[index].prompt.tolist()
         if self._with_origins:
             choice["token_origins"] = [
                 {"origin": token.origin.name.lower(), "text": token.text} for token in tokens
@@ -81,7 +85,8 @@ class OpenAiEncoder(ABC):
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
-        return self._envelope(reply, choices) | {"usage": usage, "stats": reply.stats()}
+        envelope = self._envelope(reply, choices) | (self._prompt_ids(reply) if choices else {})
+        return envelope | {"usage": usage, "stats": reply.stats()}
 
     @abstractmethod
     def _content(self, events: list[Event]) -> Json:
@@ -90,8 +95,13 @@ class OpenAiEncoder(ABC):
     @abstractmethod
     def _logprobs(self, tokens: list[Token], vocabulary: Vocabulary) -> Json: ...
 
+    def _prompt_ids(self, reply: Reply) -> Json:
+        """vLLM gives a chat's beside the choices, and a completion's in each."""
+        is_wanted = self._with_ids and self._kind.startswith("chat")
+        return {"prompt_token_ids": reply.jobs[0].prompt.tolist()} if is_wanted else {}
+
     def _envelope(self, reply: Reply, choices: list[Any]) -> Json:
-        return {
+        envelope = {
             "id": reply.id,
             "object": self._kind,
             "created": self._created,
@@ -99,6 +109,7 @@ class OpenAiEncoder(ABC):
             "system_fingerprint": reply.fingerprint,
             "choices": choices,
         }
+        return envelope | {"usage": None} if self._with_usage else envelope
 
 
 def _only_text(events: list[Event]) -> str | None:

@@ -21,7 +21,7 @@ class CompletionBody(OpenAiBody, kw_only=True):
 class Completions(Api):
     takes_messages = False
 
-    def parse(self, raw: bytes) -> tuple[Request, Encoder]:
+    def parse(self, raw: bytes, api_key: str | None) -> tuple[Request, Encoder]:
         body = parse_body(raw, CompletionBody)
         with_logprobs = body.logprobs is not None
         request = Request(

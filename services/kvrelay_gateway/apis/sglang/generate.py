@@ -74,7 +74,7 @@ class GenerateBody(Struct, kw_only=True):
 
 
 class Generate(Api):
-    def parse(self, raw: bytes) -> tuple[Request, Encoder]:
+    def parse(self, raw: bytes, api_key: str | None) -> tuple[Request, Encoder]:
         body = parse_body(raw, GenerateBody, GenerateBody.image_urls)
         names = {ours: theirs for theirs, ours in RENAMED.items() if ours != "seed"}
         names["prompt"] = "input_ids" if body.input_ids else "text"
@@ -152,7 +152,7 @@ class _ChoiceSoFar:
     logprobs: defaultdict[str, _JsonList] = field(default_factory=lambda: defaultdict(_JsonList))
 
 
-class GenerateEncoder:
+class GenerateEncoder(Encoder):
     def __init__(self, body: GenerateBody, n: int) -> None:
         self._is_batch = body.is_batch or bool(body.continuations) or n > 1
         self._is_stream, self._with_input_ids = body.stream, body.return_input_ids
@@ -167,9 +167,6 @@ class GenerateEncoder:
         event = sse_event(self._describe(reply, index, so_far, events[-1]))
         so_far.next_event_at = so_far.num_tokens + len(event) // BYTES_PER_NEW_TOKEN
         return event
-
-    def closing_chunk(self, reply: Reply) -> bytes:
-        return b""
 
     def choice(self, reply: Reply, index: int, events: list[Event]) -> Json:
         so_far = self._extend(index, events, reply.vocabulary)

@@ -6,7 +6,7 @@ from aiohttp import web
 from msgspec.structs import asdict
 
 from kvrelay import __version__
-from kvrelay_gateway.apis.responses import json_response
+from kvrelay_gateway.apis.sending import json_response
 from kvrelay_gateway.cluster.jobs import Cluster
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.formats.frames import role_frames

@@ -1,7 +1,6 @@
-"""Compiles each new grammar once in a disposable process, since a grammar can crash llguidance."""
+"""Writes and compiles each new grammar in a disposable process, since one can crash llguidance."""
 
 import asyncio
-import re
 import socket
 import subprocess
 import sys
@@ -16,7 +15,6 @@ from kvrelay_gateway.errors import ApiError, bad_field
 from kvrelay_gateway.input.structured.sources import GrammarSource
 from kvrelay_gateway.input.structured.validation import (
     TIME_LIMIT_SECONDS,
-    ValidationRequest,
     ValidationResult,
 )
 from kvrelay_gateway.limits import MAX_GRAMMAR_CHARS, MAX_SCHEMA_REFS
@@ -38,25 +36,24 @@ class GrammarChecker:
     def __init__(self, tokenizer: TokenizerInfo) -> None:
         self._tokenizer = temporary_file(msgspec.json.encode(tokenizer))
         # Both are by tenant too, or a quick answer would tell that another had sent the grammar.
-        self._results: OrderedDict[tuple[str, ValidationRequest], ValidationResult] = OrderedDict()
-        self._running: dict[tuple[str, ValidationRequest], _Check] = {}
+        self._results: OrderedDict[tuple[str, GrammarSource], ValidationResult] = OrderedDict()
+        self._running: dict[tuple[str, GrammarSource], _Check] = {}
         self._slots = asyncio.Semaphore(CHECKS_OF_ALL)
         self._own_slots = defaultdict[str, asyncio.Semaphore](
             lambda: asyncio.Semaphore(CHECKS_OF_A_TENANT)
         )
         self._helper, self._channel = self._start_helper()
 
-    async def check(self, source: GrammarSource, tenant: str = "") -> str:
-        """Returns the grammar as workers take it."""
-        texts = [each for each in (source.frame, source.body) if each]
-        if sum(map(len, texts)) > MAX_GRAMMAR_CHARS:
-            raise bad_field(source.field, f"may have at most {MAX_GRAMMAR_CHARS} characters")
-        if sum(each.count('"$ref"') for each in texts) > MAX_SCHEMA_REFS:
-            raise bad_field(source.field, f"may have at most {MAX_SCHEMA_REFS} uses of $ref")
-
-        key = tenant, ValidationRequest(source.frame, source.body)
+    async def check(self, source: GrammarSource, tenant: str = "") -> tuple[str, str | None]:
+        """Returns the grammar as workers take it, and its trigger if it is lazy."""
+        # Tools that are not strict must not fail a request, not even by their size or their cost.
+        if _excess(source) and (excess := _excess(source := source.loosened())):
+            raise bad_field(source.field, excess)
+        key = tenant, source
         try:
             result = self._results.pop(key, None) or await self._join_check(*key)
+            if result.grammar is None and (loosened := source.loosened()) != source:
+                result = await self._join_check(tenant, loosened)
         except OSError as error:
             raise ApiError(503, f"the grammar could not be checked just now: {error}") from error
         if result.grammar is None and not result.error:  # a busy host may be to blame
@@ -66,10 +63,10 @@ class GrammarChecker:
         if len(self._results) > CACHED_RESULTS:
             self._results.popitem(last=False)
         if result.grammar is None:
-            raise bad_field(source.field, _explain(source, result.error))
-        return result.grammar
+            raise bad_field(result.field or source.field, result.error)
+        return result.grammar, result.trigger
 
-    async def _join_check(self, tenant: str, request: ValidationRequest) -> ValidationResult:
+    async def _join_check(self, tenant: str, request: GrammarSource) -> ValidationResult:
         """Requests with the same grammar share a check, which ends if they all leave."""
         if not (check := self._running.get((tenant, request))):
             task = asyncio.create_task(self._try(tenant, request))
@@ -82,7 +79,7 @@ class GrammarChecker:
             if not check.waiters:
                 self._running.pop((tenant, request)).task.cancel()
 
-    async def _try(self, tenant: str, request: ValidationRequest) -> ValidationResult:
+    async def _try(self, tenant: str, request: GrammarSource) -> ValidationResult:
         async with self._own_slots[tenant], self._slots:
             if self._helper.poll() is not None:
                 self._channel.close()
@@ -120,8 +117,9 @@ class GrammarChecker:
         return helper, channel
 
 
-def _explain(source: GrammarSource, error: str) -> str:
-    """llguidance points into the Lark, which for a schema is ours and means nothing to a client."""
-    if source.body and not source.is_json:
-        return error
-    return re.sub(r"at \d+\(\d+\): ", "", re.split(r"\n +\d+ \| ", error)[0]).strip()
+def _excess(source: GrammarSource) -> str | None:
+    if sum(map(len, source.texts)) > MAX_GRAMMAR_CHARS:
+        return f"may have at most {MAX_GRAMMAR_CHARS} characters"
+    if sum(each.count('"$ref"') for each in source.texts) > MAX_SCHEMA_REFS:
+        return f"may have at most {MAX_SCHEMA_REFS} uses of $ref"
+    return None

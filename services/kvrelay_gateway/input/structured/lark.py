@@ -1,36 +1,59 @@
-"""Grammars in llguidance's dialect of Lark."""
+"""Pieces of grammars, in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from llguidance import regex_to_lark
 
-from kvrelay.markers import CALL_CLOSE, CALL_OPEN, THINK_CLOSE, THINK_OPEN
-from kvrelay_gateway.formats.reasoning import Thinking
-from kvrelay_gateway.formats.tool_calls import CallFormat
-from kvrelay_gateway.input.structured.formats import narrow_formats
-
 Schema = dict[str, Any]
 
-BODY = "@body"  # the client's own constraint, which is a grammar of its own
-_ANY_TEXT = "/(?s:.*)/"
+ANY_TEXT = "/(?s:.*)/"
 _FIXED_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
-class Calls(NamedTuple):
-    """The tool calls that a reply may make."""
+class Rules:
+    """A grammar that is being written. Each method returns an expression for use in another."""
 
-    format: CallFormat
-    parameters: dict[str, Schema]  # by function name
-    is_parallel: bool
-    is_required: bool
+    def __init__(self, control_tokens: Mapping[str, int]) -> None:
+        """A grammar names `control_tokens` by id, since no text matches them."""
+        self._control_tokens = control_tokens
+        longest_first = sorted(control_tokens, key=len, reverse=True)
+        self._any_control = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        self._bodies: dict[str, str] = {}
+
+    def grammar(self, start: str) -> str:
+        return "\n".join(
+            f"{name}: {body}" for name, body in {"start": start, **self._bodies}.items()
+        )
+
+    def rule(self, body: str = "", name: str | None = None) -> str:
+        """A rule that refers to itself is first added with no body, and then again by name."""
+        name = name or f"rule_{len(self._bodies)}"
+        self._bodies[name] = body
+        return name
+
+    def terminal(self, body: str) -> str:
+        return self.rule(body, f"TEXT_{len(self._bodies)}")
+
+    def literal(self, text: str) -> str:
+        ids = self._control_tokens
+        parts = filter(None, self._any_control.split(text))
+        return " ".join(f"<[{ids[x]}]>" if x in ids else quote(x) for x in parts)
+
+    def through(self, marker: str, texts: str = ANY_TEXT, padding: str = "") -> str:
+        """Returns one of `texts` that does not hold `marker`, then `padding` and the marker."""
+        free = f"(({texts}) & ~({ANY_TEXT} {quote(marker.strip())} {ANY_TEXT}))"
+        # The lexer never backs up, so text and the text that ends it must be one terminal.
+        text, *rest = self._any_control.split(padding + marker, maxsplit=1)
+        terminal = self.terminal(f"{free} {quote(text) if text else ''}")
+        return f"{terminal} {self.literal(''.join(rest))}"
 
 
 def json_value(schema: Schema, whitespace_pattern: str | None = None) -> str:
     spacing = {"whitespace_pattern": whitespace_pattern} if whitespace_pattern else _FIXED_SPACING
-    # This replaces the client's own x-guidance, which could switch refusals off.
-    return f"%json {_quote(narrow_formats(schema) | {'x-guidance': spacing})}"
+    return f"%json {quote(schema | {'x-guidance': spacing})}"
 
 
 def regex(pattern: str) -> str:
@@ -39,55 +62,14 @@ def regex(pattern: str) -> str:
 
 def one_of(choices: Sequence[str]) -> str:
     """Returns a whole grammar. One terminal has no limit on its alternatives, as a rule would."""
-    return "start: CHOICE\nCHOICE: " + " | ".join(map(_quote, choices))
+    return "start: CHOICE\nCHOICE: " + " | ".join(map(quote, choices))
 
 
-def reply(thinking: Thinking, calls: Calls | None, *, has_body: bool) -> str:
-    """Returns a whole grammar: any reasoning, and then the calls, `BODY` or free text."""
-    answers = [BODY] if has_body else []
-    rules = []
-    if calls:
-        rules += _call_rules(calls)
-        answers += ["calls"] if has_body or calls.is_required else _text_or_calls(calls, rules)
-    opening = {
-        Thinking.NO: "",
-        Thinking.MAY: f"({_quote(THINK_OPEN)} thought)?",
-        Thinking.BEGUN: "thought",
-    }[thinking]
-    if opening:
-        rules += [r"thought: through_close /\n{1,2}/?", _through("through_close", THINK_CLOSE)]
-    return "\n".join([f"start: {opening} ({' | '.join(answers)})", *rules])
+def either(*alternatives: str | None) -> str | None:
+    """None stands for what nothing matches."""
+    possible = [each for each in alternatives if each is not None]
+    return f"({' | '.join(possible)})" if possible else None
 
 
-def _call_rules(calls: Calls) -> list[str]:
-    is_hermes = calls.format is CallFormat.HERMES
-    key = "arguments" if is_hermes else "parameters"
-    functions = " | ".join(
-        _quote(f'{{"name": {_quote(name)}, "{key}": ') + f" {json_value(schema)}"
-        for name, schema in calls.parameters.items()
-    )
-    if is_hermes:
-        rules = [f"call: {_quote(CALL_OPEN)} call_rest"]
-        rules += [rf'call_rest: "\n" ({functions}) "}}\n" {_quote(CALL_CLOSE)}']
-    else:
-        rules = [f'call: ({functions}) "}}"']
-    separator = _quote("\n" if is_hermes else "; ")
-    more = f"({separator} call)*" if calls.is_parallel else '""'
-    return [*rules, "calls: call more_calls", f"more_calls: {more}"]
-
-
-def _text_or_calls(calls: Calls, rules: list[str]) -> list[str]:
-    """Free text, in which whatever begins a call must be a valid one."""
-    if calls.format is CallFormat.LLAMA:
-        return ["calls", r"/\s*[^{\s](?s:.*)/"]
-    rules += [f"TEXT: {_ANY_TEXT}", _through("through_open", CALL_OPEN)]
-    return ["TEXT", "through_open call_rest more_calls"]
-
-
-def _through(rule: str, marker: str) -> str:
-    """Returns any text, as far as the first `marker`."""
-    return f"{rule}[lazy]: {_ANY_TEXT} {_quote(marker)}"
-
-
-def _quote(value: object) -> str:
+def quote(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)

@@ -2,12 +2,13 @@
 
 import asyncio
 from collections import defaultdict
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 from aiohttp import web
 
-from kvrelay_gateway.apis.base import Api, Encoder
+from kvrelay_gateway.apis.base import Encoder
 from kvrelay_gateway.apis.sse import SSE_WRITER, event_stream
 from kvrelay_gateway.budget import Hold
 from kvrelay_gateway.errors import ApiError
@@ -37,11 +38,12 @@ async def send_whole(reply: Reply, encoder: Encoder, hold: Hold) -> web.Response
         choice = encoder.choice(reply, index, events.pop(index))
         choices.append(msgspec.Raw(msgspec.json.encode(choice)))
         await asyncio.sleep(0)  # a large batch with logprobs must not stall other streams
+    await encoder.settle(reply)
     return json_response(encoder.body(reply, choices))
 
 
 async def send_stream(
-    request: web.Request, reply: Reply, api: Api, encoder: Encoder, hold: Hold
+    request: web.Request, reply: Reply, encoder: Encoder, hold: Hold
 ) -> web.StreamResponse:
     """While the client is behind, each choice's events wait to go as one chunk.
 
@@ -77,14 +79,19 @@ async def send_stream(
         if is_behind or hold.size:
             charge()
 
-    async with event_stream(request, api.error) as response:
+    async with event_stream(request) as response:
         write = sse.writer(request, response)
         try:
             await reply.consume(send)
+            await encoder.settle(reply)
             write(encoder.closing_chunk(reply))
-        finally:
+        except ApiError as error:
+            reply.error = error
             for index, events in waiting.items():
                 write(encoder.chunk(reply, index, events))
+            write(encoder.failure_chunk(reply, error))
+        finally:
             sse.flush()
-        charge()
+        with suppress(ApiError):
+            charge()
     return response
