@@ -4,6 +4,7 @@ The reference ops are plain torch. The kernels are tested against them, and they
 """
 
 from collections.abc import Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Literal, Protocol, cast
 
@@ -13,6 +14,13 @@ from torch import Tensor
 import kvrelay_compat  # noqa: F401  (adds the names of earlier releases)
 from kvrelay_kernels.batch import RaggedBatch, SamplingBatch
 from kvrelay_kernels.matrix import PackedWeight
+from kvrelay_kernels.options import (
+    USUAL_ATTENTION,
+    USUAL_EXPERTS,
+    Activation,
+    AttentionOptions,
+    ExpertOptions,
+)
 
 Backend = Literal["triton", "cpu", "torch"]
 
@@ -21,7 +29,7 @@ class Kernels(Protocol):
     """Every back end provides these ops.
 
     The KV pool is `[layers, 2, pages, page_size, kv_heads, head_dim]`, keys before values.
-    A `kv` argument is one layer of it.
+    A `kv` argument is one layer of it. A pool that holds keys alone has 1 in place of the 2.
     """
 
     def lay_out(self, matrix: PackedWeight, dtype: torch.dtype) -> PackedWeight:
@@ -39,6 +47,9 @@ class Kernels(Protocol):
     def linear(self, x: Tensor, matrix: PackedWeight, bias: Tensor | None = None) -> Tensor:
         """Returns `x`, which is `[rows, inputs]`, times the transpose of a stack of one."""
 
+    def batched_linear(self, x: Tensor, matrix: PackedWeight) -> Tensor:
+        """Returns each of `x`, `[stack, rows, inputs]`, times its plain matrix's transpose."""
+
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
@@ -55,14 +66,24 @@ class Kernels(Protocol):
     ) -> Tensor:
         """Norms and rotates queries and keys, stores keys and values, and returns the queries.
 
-        `qkv` is `[tokens, heads + 2 * kv_heads, head_dim]`. `cos_sin` is float32
-        `[positions, 2, head_dim / 2]`. `qk_norm` is the queries' and keys' `[2, head_dim]` weights.
+        `qkv` is `[tokens, heads + 2 * kv_heads, head_dim]`, with no values if the pool has none.
+        `cos_sin` is float32 `[positions, 2, pairs]`, and rotates the first `2 * pairs` elements.
+        `qk_norm` is the queries' and keys' `[2, head_dim]` weights; a third row is the values'.
         """
 
     def paged_attention(
-        self, queries: Tensor, kv: Tensor, batch: RaggedBatch, window: int | None
+        self,
+        queries: Tensor,
+        kv: Tensor,
+        batch: RaggedBatch,
+        window: int | None,
+        *,
+        options: AttentionOptions = USUAL_ATTENTION,
     ) -> Tensor:
         """Causal attention of each query to the last `window` keys of its sequence, or to all."""
+
+    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """Each row's first half is the gate, and its second what the gate multiplies."""
 
     def silu_and_multiply(self, gate_up: Tensor) -> Tensor:
         """SiLU of each row's first half, times its second half."""
@@ -79,6 +100,7 @@ class Kernels(Protocol):
         top_k: int,
         normalize: bool,
         slots: Tensor | None = None,
+        options: ExpertOptions = USUAL_EXPERTS,
     ) -> Tensor:
         """Sends each row through the MLPs of the `top_k` experts with its highest `logits`.
 
@@ -123,5 +145,14 @@ def complete(kernels: Kernels) -> Kernels:
     from kvrelay_kernels import reference
 
     ops = {name: getattr(kernels, name, getattr(reference, name)) for name in reference.__all__}
-    ops["mix_experts"] = lambda *given, slots=None: kernels.mix_experts(*given)
+    ops["mix_experts"] = lambda *given, slots=None, options=USUAL_EXPERTS: (
+        kernels.mix_experts(*given)
+        if options is USUAL_EXPERTS
+        else partial(reference.mix_experts, options=options)(*given)
+    )
+    ops["paged_attention"] = lambda *given, options=USUAL_ATTENTION: (
+        kernels.paged_attention(*given)
+        if options is USUAL_ATTENTION
+        else reference.paged_attention(*given, options=options)
+    )
     return cast(Kernels, SimpleNamespace(**ops))

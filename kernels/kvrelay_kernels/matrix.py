@@ -14,16 +14,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# fp8 is E4M3. An int4 code counts up from its group's zero point. mxfp4 is E2M1.
-Format = Literal["plain", "fp8", "int4", "mxfp4"]
-# "direct": a scale for each group: float32 for fp8, the model's dtype for int4, E8M0 for mxfp4.
+# fp8 is E4M3. An int4 code counts up from its group's zero point. An int8 code does
+# so from 128. mxfp4 and nvfp4 are E2M1.
+Format = Literal["plain", "fp8", "int4", "int8", "mxfp4", "nvfp4"]
+# "direct": a scale for each group: float32 for fp8 and int8, the model's dtype for int4, and a byte
+# for the others, which is E8M0 for mxfp4 and E4M3 for nvfp4.
 # "offsets": those exponents less their expert's base, two outputs to a byte, the even one low.
 ScaleLayout = Literal["direct", "offsets"]
 
-CODE_BITS = {"fp8": 8, "int4": 4, "mxfp4": 4}
+CODE_BITS = {"fp8": 8, "int4": 4, "int8": 8, "mxfp4": 4, "nvfp4": 4}
 BLOCK_WORDS = 16  # and every group is a multiple of this many inputs
 STEP_INPUTS = 64  # the kernel takes this many at a time, so codes are padded to a multiple
 INT4_MIDDLE = 8  # the zero point of a matrix that has no `zeros`
+INT8_MIDDLE = 128
 MAX_OFFSET = 15
 
 
@@ -39,6 +42,7 @@ class PackedWeight:
     zeros: Tensor | None = None  # uint8 [experts, groups, outputs]
     scale_layout: ScaleLayout = "direct"
     bases: Tensor | None = None  # uint8 [experts]
+    factors: Tensor | None = None  # float32 [experts, outputs], which multiply nvfp4's scales
 
     @classmethod
     def plain(cls, weights: Tensor) -> "PackedWeight":
@@ -91,18 +95,24 @@ class PackedWeight:
             return {"values": (dtype, self.shape)}
         experts, outputs, inputs = self.shape
         blocks = padded(inputs) * CODE_BITS[self.format] // (16 * BLOCK_WORDS)
-        scales = {"fp8": torch.float32, "int4": dtype, "mxfp4": torch.uint8}[self.format]
         groups = -(-inputs // self.group_size)
         expected = {
             "values": (torch.int16, (experts, blocks, outputs, BLOCK_WORDS)),
-            "scales": (scales, (experts, groups, outputs)),
+            "scales": (scale_dtype(self.format, dtype), (experts, groups, outputs)),
         }
         if self.format == "int4" and self.zeros is not None:
             expected["zeros"] = torch.uint8, (experts, groups, outputs)
+        if self.format == "nvfp4":
+            expected["factors"] = torch.float32, (experts, outputs)
         if self.scale_layout == "offsets":
             expected["scales"] = torch.uint8, (experts, groups, outputs // 2)
             expected["bases"] = torch.uint8, (experts,)
         return expected
+
+
+def scale_dtype(format: Format, dtype: torch.dtype) -> torch.dtype:
+    """`dtype` is the activations'."""
+    return {"fp8": torch.float32, "int8": torch.float32, "int4": dtype}.get(format, torch.uint8)
 
 
 def padded(inputs: int) -> int:

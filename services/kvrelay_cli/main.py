@@ -50,8 +50,8 @@ logger = logging.getLogger(__name__)
 # Each command's options, and which of their fields if it does not take them all.
 Flags = dict[type[Struct], tuple[str, ...] | None]
 _OF_EVERY_ROLE = (
-    *("drain_timeout_seconds", "heartbeat_timeout_seconds", "revision"),
-    *("log_level", "log_format", "otlp_traces_endpoint"),
+    *("drain_timeout_seconds", "heartbeat_timeout_seconds", "revision", "hf_overrides"),
+    *("model_impl", "log_level", "log_format", "otlp_traces_endpoint"),
 )
 _WORKER: Flags = {
     JoinOptions: None,

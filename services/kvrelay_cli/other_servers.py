@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kvrelay.errors import StartupError
+from kvrelay_gateway.formats.families import CALL_FORMATS, REASONING_FORMATS
 
 RENAMED = {
     "-tp": "--tp",
@@ -71,7 +72,6 @@ NEEDLESS_SWITCHES = _table(
 )
 NEEDLESS_SETTINGS = _table(
     {
-        "tool-call-parser reasoning-parser": "the format is found from the chat template",
         "swap-space": "a preempted request is recomputed from the cache; see --host-cache-gb",
         "seed random-seed": "a request's own seed fixes its draws",
         "attention-backend sampling-backend mm-attention-backend compilation-config "
@@ -100,9 +100,7 @@ UNSUPPORTED = _table(
             "merge the adapter into the weights, and serve those"
         ),
         "tokenizer tokenizer-path tokenizer-revision": "put its files in MODEL's folder",
-        "hf-overrides json-model-override-args rope-scaling rope-theta": (
-            "serve a copy of the model with config.json edited"
-        ),
+        "rope-scaling rope-theta": "give that field of config.json in --hf-overrides",
         "override-generation-config preferred-sampling-params": "send those with each request",
         "download-dir": "set HF_HUB_CACHE to that folder",
         "hf-token": "set HF_TOKEN",
@@ -204,6 +202,16 @@ def _media_limits(name: str, value: str, note: Note) -> list[Flag]:
     return []
 
 
+def _parser(name: str, value: str, note: Note) -> list[Flag]:
+    """The other servers have a name for each model, where kvrelay has one for each format."""
+    formats = CALL_FORMATS if name == "--tool-call-parser" else REASONING_FORMATS
+    if value in formats:
+        return [Flag(name, value)]
+    known = ", ".join(formats)
+    note(f"{name} {value} is not needed: the chat template shows the format, one of {known}")
+    return []
+
+
 def _origins(name: str, value: str, note: Note) -> list[Flag]:
     """vLLM takes them as a JSON list."""
     listed = re.findall(r'"([^"]+)"', value) if value.startswith("[") else [value]
@@ -223,6 +231,7 @@ BY_VALUE: dict[str, Callable[[str, str, Note], list[Flag]]] = {
     **dict.fromkeys(("--pipeline-parallel-size", "--pp-size"), _pipeline_parallel),
     **dict.fromkeys(("--max-model-len", "--context-length"), _context_length),
     **dict.fromkeys(("--limit-mm-per-prompt", "--limit-mm-data-per-request"), _media_limits),
+    **dict.fromkeys(("--tool-call-parser", "--reasoning-parser"), _parser),
     "--allowed-origins": _origins,
     "--quantization": _quantization,
     "--chunked-prefill-size": _step_tokens,

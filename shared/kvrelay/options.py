@@ -9,6 +9,7 @@ from msgspec import Meta, Struct
 
 Policy = Literal["lpm", "fcfs", "priority"]
 Quantization = Literal["fp8", "int4", "mxfp4"]
+ModelImpl = Literal["auto", "native", "transformers"]
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 LogFormat = Literal["text", "json"]
 Label = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_./:@+-]{1,64}\Z")]
@@ -202,6 +203,12 @@ class GatewayOptions(Struct, frozen=True, kw_only=True):
         flag("cost of fetching a token's KV, as a share of computing it; at 1 no holder is asked"),
     ] = 0.25
     chat_template: Annotated[str | None, flag("a Jinja file to use in place of the model's")] = None
+    tool_call_parser: Annotated[
+        str | None, flag("the format of the model's tool calls; by default the template's")
+    ] = None
+    reasoning_parser: Annotated[
+        str | None, flag("the format of the model's reasoning; by default the template's")
+    ] = None
     allowed_origins: Annotated[
         tuple[str, ...], flag("an origin whose pages may call the gateway, or *; repeat it")
     ] = ()
@@ -254,6 +261,15 @@ class ClusterOptions(Struct, frozen=True, kw_only=True):
     revision: Annotated[
         str | None, flag("the branch, tag or commit of MODEL on the hub; by default main")
     ] = None
+    hf_overrides: Annotated[
+        str | None,
+        flag(
+            "a JSON object of fields that replace those of config.json", "json-model-override-args"
+        ),
+    ] = None
+    model_impl: Annotated[
+        ModelImpl, flag("whose code runs the model; auto takes kvrelay's, if it has that family")
+    ] = "auto"
     log_level: Annotated[LogLevel, flag("debug also logs probes and polls")] = "info"
     log_format: Annotated[LogFormat, flag("json writes each line as an object")] = "text"
     otlp_traces_endpoint: Annotated[

@@ -83,7 +83,6 @@ def _with_flags(info: ModelInfo) -> ModelInfo:
     family, given = info.model_class.partition(":")[0].rpartition(".")[2], info.settings
     if family not in _FLAGGED:
         return info
-    kinds = given.get("layer_types") or ["sliding_attention"] * info.num_layers
     bias, multipliers = given.get("attention_bias", False), None
     if family == "granite":
         multipliers = Multipliers(
@@ -94,8 +93,8 @@ def _with_flags(info: ModelInfo) -> ModelInfo:
         )
         info = replace(info, norm_eps=info.norm_eps * multipliers.residual**2)
     return ModelConfig(
-        **{name: value for name, value in asdict(info).items() if name != "model_class"},
-        windows=tuple(given.get("sliding_window") if "sliding" in x else None for x in kinds),
+        **{k: v for k, v in asdict(info).items() if k not in ("model_class", "windows", "groups")},
+        windows=tuple(map(info.window, range(info.num_layers))),
         qk_norm=family.startswith("qwen3"),
         qkv_bias=bias or family == "qwen2",
         output_bias=bias,

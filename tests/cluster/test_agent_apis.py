@@ -1,5 +1,6 @@
 """The real `openai` and `anthropic` clients, through all three chat APIs."""
 
+import gc
 import json
 import time
 import urllib.request
@@ -13,8 +14,11 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from kvrelay.markers import MARKERS
+from kvrelay.weights.hub import fetch_model
 from tests.support import templates
 from tests.support.cluster import Cluster
+from tests.support.models import CORPUS, Oracle
+from tests.support.server import Server, tokens_of
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 FUNCTION = {"name": "weather", "description": "Tells it", "parameters": SCHEMA}
@@ -415,3 +419,27 @@ def test_only_an_allowed_origin_may_call_from_a_browser(gateway):
     )
     with urllib.request.urlopen(elsewhere) as reply:
         assert "Access-Control-Allow-Origin" not in reply.headers
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3000)
+def test_a_real_model_thinks_and_calls_a_tool_through_every_api():
+    """SmolLM3-3B is a download of 6 GB, and transformers' copy of it takes 12 GB of memory."""
+    oracle = Oracle(str(fetch_model("HuggingFaceTB/SmolLM3-3B", with_weights=True)))
+    folder, tokens = oracle.folder, oracle.tokenizer.encode(CORPUS * 3)
+    expected = oracle.greedy(tokens, 16)
+    del oracle
+    gc.collect()
+    with Server(folder, "--served-model-name", "m", "--max-model-len", "4096") as server:
+        assert tokens_of(server.complete(tokens, 16)) == expected
+        for kind in (ChatAgent, ResponsesAgent, MessagesAgent):
+            agent = kind(server, "real")
+            unscripted = {"temperature": 0, "thinking_token_budget": 40}
+            agent.settings = lambda _, body=unscripted: {"model": "m", "extra_body": body}
+            if kind is MessagesAgent:
+                unscripted["thinking"] = {"type": "enabled", "budget_tokens": 40}
+            asked, answered = agent.take_turn(None), agent.take_turn(None)
+            print(asked, answered, sep="\n")
+            assert asked.thought and asked.calls == [("weather", {"city": "Oslo"})]
+            assert "cold" in answered.text.lower() and not answered.calls
+            assert answered.cached_tokens >= asked.prompt_tokens - 32

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.support.cluster import Cluster
-from tests.support.models import prompt
+from tests.support.models import FAMILIES, prompt
 from tests.support.server import cached_tokens, is_running, streamed_tokens, tokens_of, wait_for
 
 
@@ -42,6 +42,24 @@ def test_any_size_hands_off_to_any_other_and_gives_transformers_tokens(tiny):
         assert len(ranks) == 2
         assert (prefill.stop(), wide.stop()) == (0, 0)
         wait_for(lambda: not any(map(is_running, ranks)), "the ranks' end")
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(each, marks=() if each in ("gemma4-moe", "deepseek-v3") else pytest.mark.slow)
+        for each in FAMILIES
+        if each != "through-transformers"
+    ],
+)
+def test_each_family_on_two_ranks(tiny, family):
+    model = tiny(family)
+    with Cluster(model.folder) as cluster:
+        gateway, wide = cluster.gateway(), cluster.decode("--tp-size", 2)
+        gateway.wait_to_see(cluster.prefill("--tp-size", 2), wide)
+        reply = gateway.complete(prompt(150), 12)
+        assert tokens_of(reply) == model.greedy(prompt(150), 12)
+        assert reply["stats"]["transferred_tokens"] == 144
 
 
 def test_ranks_die_as_one_and_the_stream_resumes(tiny):

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from kvrelay_compat.names import MOVED, REST
-from tests.support.models import FAMILIES, prompt
+from tests.support.models import FIRST_FAMILIES, prompt
 
 
 def released():
@@ -65,7 +65,9 @@ def test_an_old_name_needs_no_other_import_first():
     subprocess.run([sys.executable, "-c", f"{program}, twins.sample"], check=True)
 
 
-@pytest.mark.parametrize("family", [each for each in FAMILIES if each != "mistral-layer-types"])
+@pytest.mark.parametrize(
+    "family", [each for each in FIRST_FAMILIES if each != "mistral-layer-types"]
+)
 def test_the_decoder_that_flags_drive_still_equals_transformers(tiny, family):
     from kvrelay.models.config import read_config
     from kvrelay.models.decoder import Decoder

@@ -19,6 +19,7 @@ from tests.support.kernels import (
     random_step,
     random_tree,
 )
+from tests.support.op_options import OptionsOfOps
 
 pytestmark = pytest.mark.usefixtures("chosen_build")
 FP8 = torch.float8_e4m3fn
@@ -264,3 +265,7 @@ def test_several_threads_may_call_at_once():
 def test_a_tensor_that_a_kernel_would_misread_is_refused(x):
     with pytest.raises(ValueError, match=r"takes contiguous torch.float32 \[2, 64\]"):
         cpu.linear(x, PackedWeight.plain(torch.zeros(1, 8, 64)))
+
+
+class TestOptions(OptionsOfOps):
+    ops = cpu

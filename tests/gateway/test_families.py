@@ -10,6 +10,7 @@ import jsonschema
 import pytest
 from msgspec import convert
 
+from kvrelay.errors import StartupError
 from kvrelay.grammar import GrammarError
 from kvrelay.protocol.messages import Update
 from kvrelay_decode.grammar import Grammars
@@ -251,3 +252,17 @@ def test_start_up_names_the_format_and_warns_of_an_unknown_one(tmp_path, caplog)
     known, unknown = (each for each in caplog.records if each.name.startswith("kvrelay"))
     assert known.message == "chat formats: tool calls harmony, reasoning harmony"
     assert unknown.levelname == "WARNING" and "Hermes" in unknown.message
+
+
+def test_flags_choose_formats_in_place_of_the_templates(tmp_path):
+    save_tokenizer(tmp_path, "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}")
+    tokenizer = ModelTokenizer(tmp_path)
+    chosen = ChatFormat(tokenizer, "llama3", "think")
+    (system, _), tools = chosen.adapt([QUESTION], TOOLS)
+    assert '"parameters": JSON_OBJECT' in system["content"] and not tools
+    opened = tokenizer.encode("<think>")
+    assert chosen.thinking(opened) != ChatFormat(tokenizer).thinking(opened)
+    with pytest.raises(StartupError, match="qwen-xml needs a template that shows its calls"):
+        ChatFormat(tokenizer, "qwen-xml")
+    with pytest.raises(StartupError, match="--reasoning-parser odd is not one of harmony, "):
+        ChatFormat(tokenizer, reasoning="odd")

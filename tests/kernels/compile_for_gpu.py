@@ -69,11 +69,8 @@ def main(capability, dtype, head_dim, page_size=16, kv_dtype=None):
     family = "qwen3:Qwen3ForCausalLM" if is_qwen_like else "mistral:MistralForCausalLM"
     config = ModelInfo(
         model_class=f"kvrelay.models.{family}",
-        settings={
-            "attention_bias": False,
-            "layer_types": ["full_attention"],
-            "sliding_window": 300,
-        },
+        settings={"attention_bias": False},
+        windows=() if is_qwen_like else (300,),
         vocab_size=9001,
         hidden_size=64,
         intermediate_size=96,

@@ -16,7 +16,8 @@ import triton
 from triton.backends.nvidia import compiler
 from triton.runtime.jit import JITFunction
 
-from kvrelay_kernels.matrix import CODE_BITS, PackedWeight, pack_codes
+from kvrelay_kernels.matrix import CODE_BITS, PackedWeight, pack_codes, scale_dtype
+from kvrelay_kernels.options import AttentionOptions
 from kvrelay_kernels.triton_ops import attention, expand_kv, gemm
 from tests.kernels.compile_for_gpu import TargetOnly
 from tests.support.kernels import random_step
@@ -43,7 +44,7 @@ def stop_before_lowering():
 
 def attention_variants(dtype):
     for head_dim, page_size, kv_dtype, (kind, new) in product(
-        (64, 128, 256), (16, 64), (dtype, torch.float8_e4m3fn), [("short", 1), ("long", 40)]
+        (64, 128, 256, 512), (16, 64), (dtype, torch.float8_e4m3fn), [("short", 1), ("long", 40)]
     ):
         batch, _, pages = random_step([(0, new)], page_size, 4, "cpu")
         kv = torch.zeros(2, pages, page_size, 8, head_dim, dtype=kv_dtype)
@@ -51,19 +52,32 @@ def attention_variants(dtype):
         name = f"{kind} tiles, {dtype}, heads of {head_dim}, pages of {page_size} in {kv_dtype}"
         yield name, partial(attention.paged_attention, queries, kv, batch, None)
 
+    # These are DeepSeek's latent, and gpt-oss's sliding layers.
+    latent, sinks = AttentionOptions(value_dim=512), AttentionOptions(sinks=torch.zeros(64))
+    for (what, halves, kv_heads, head_dim, window, options), group, kv_dtype, new in product(
+        [("a latent", 1, 1, 576, None, latent), ("sinks", 2, 8, 64, 128, sinks)],
+        [8],
+        (dtype, torch.float8_e4m3fn),
+        (1, 40),
+    ):
+        batch, _, pages = random_step([(0, new)], 64, group, "cpu")
+        kv = torch.zeros(halves, pages, 64, kv_heads, head_dim, dtype=kv_dtype)
+        queries = torch.zeros(new, group * kv_heads, head_dim, dtype=dtype)
+        name = f"{new} queries with {what}, {dtype}, pages in {kv_dtype}"
+        yield name, partial(attention.paged_attention, queries, kv, batch, window, options=options)
+
 
 def zeros_matrix(format, dtype, experts=1, outputs=256, inputs=1024):
     if format == "plain":
         return PackedWeight.plain(torch.zeros(experts, outputs, inputs, dtype=dtype))
     codes = pack_codes(torch.zeros(outputs, inputs, dtype=torch.uint8), CODE_BITS[format])
-    group_size, scale = {
-        "fp8": (128, torch.float32),
-        "int4": (64, dtype),
-        "mxfp4": (32, torch.uint8),
-    }[format]
-    scales = torch.zeros(experts, inputs // group_size, outputs, dtype=scale)
+    group_size = {"fp8": 128, "int8": 128, "int4": 64, "mxfp4": 32, "nvfp4": 16}[format]
+    factors = torch.zeros(experts, outputs) if format == "nvfp4" else None
+    scales = torch.zeros(experts, inputs // group_size, outputs, dtype=scale_dtype(format, dtype))
     shape = experts, outputs, inputs
-    return PackedWeight(format, shape, codes.repeat(experts, 1, 1, 1), group_size, scales)
+    return PackedWeight(
+        format, shape, codes.repeat(experts, 1, 1, 1), group_size, scales, factors=factors
+    )
 
 
 def gemm_variants(dtype):

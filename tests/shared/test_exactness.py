@@ -31,6 +31,11 @@ def test_cold_cached_and_batched(model):
     assert pair.tokens(cold) == pair.tokens(warm) == model.greedy(prompts[0], COUNT)
     assert (pair.report(cold).cached_tokens, pair.report(warm).cached_tokens) == (0, 32)
 
+    # Greedy tokens alone would pass a small error.
+    scored = pair.report(pair.generate(prompts[0], 0, score_from=1, top_logprobs=0)).logprobs
+    expected = model.logprobs(prompts[0])[range(len(scored)), prompts[0][1:]]
+    assert [each.value for each in scored] == pytest.approx(expected.tolist(), abs=1e-3)
+
     batch = [pair.submit(each, COUNT) for each in prompts]
     pair.settle()
     assert [pair.tokens(id) for id in batch] == [model.greedy(each, COUNT) for each in prompts]
@@ -75,7 +80,13 @@ def test_a_real_mixture_of_experts():
 
 @pytest.mark.interpreter
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding rows hold garbage
-@pytest.mark.parametrize("family", ["qwen2", pytest.param("qwen3", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "qwen2",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in FAMILIES if each != "qwen2"),
+    ],
+)
 def test_triton_kernels_on_the_padded_buffers_of_graphs(tiny, family, monkeypatch):
     """A stand-in capture keeps what a graph keeps: fixed buffers, shapes and grids."""
     monkeypatch.setattr("kvrelay_kernels.triton_ops.attention.MAX_SPLITS", 2)

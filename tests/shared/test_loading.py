@@ -37,9 +37,10 @@ def edit_tensors(folder, edit):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"architectures": ["GPT2LMHeadModel"]}, "architecture 'GPT2LMHeadModel'"),
-        ({"model_type": "gpt2"}, "model_type 'gpt2'"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}, "rope type 'yarn'"),
+        ({"architectures": ["LlamaForTokenClassification"]}, "architecture 'LlamaForToken"),
+        ({"model_type": "brand_new"}, "model_type 'brand_new'"),
+        ({"model_type": "mamba"}, "model_type 'mamba' .* a recurrent state"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 4.0}}, "rope type 'dynamic'"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantization 'hqq'"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok 9"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),

@@ -5,11 +5,13 @@ import logging
 import shutil
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from kvrelay.config.quantization import ONLINE_SCHEMES, QuantizationConfig, read_scheme
 from kvrelay.errors import StartupError
@@ -23,8 +25,8 @@ from kvrelay.weights.shard import WHOLE, Projection, Shard
 from kvrelay_kernels import reference
 from kvrelay_kernels.reference.gemm import dequantize
 from tests.support.engines import Pair, load_model, make_runner, matrices
-from tests.support.models import prompt
-from tests.support.quantized import FORMATS, PROJECTIONS, QuantizedModel, pack_int4
+from tests.support.models import Oracle, prompt
+from tests.support.quantized import FORMATS, PROJECTIONS, QuantizedModel, pack_int4, write_copy
 
 SAMPLES = Path(__file__).parent / "int4_samples/samples.safetensors"
 CPU = torch.device("cpu"), torch.float32
@@ -289,8 +291,9 @@ def groups(format="pack-quantized", **changes):
         ({"quant_method": "fp8", "weight_block_size": [128]}, "not valid"),
         ({"quant_method": "compressed-tensors"}, "not valid.*config_groups"),
         ("awq", "not valid"),
-        (groups(num_bits=8), "'int8 pack-quantized'"),
-        (groups("nvfp4-pack-quantized", type="float"), "nvfp4"),
+        (groups(num_bits=2), "'int2 pack-quantized'"),
+        (groups(num_bits=8, symmetric=False), "int8 pack-quantized with symmetric"),
+        ({"quant_algo": "W4A8_AWQ"}, "modelopt quant_algo 'W4A8_AWQ'"),
         (groups(strategy="tensor_group"), "strategy 'tensor_group'"),
         (groups() | {"transform_config": {"config_groups": {}}}, "transform"),
         (groups() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
@@ -336,3 +339,72 @@ def test_on_a_gpu_in_graphs(quantized, format):
     assert_like_its_oracle(model, device="cuda", overlap_scheduling=True, packed_scales=True)
     runs = [large_then_small(model.folder, device="cuda", cuda_graphs=on) for on in (True, False)]
     torch.testing.assert_close(*runs, atol=1e-4, rtol=0)
+
+
+def test_gpt_oss_loads_its_own_layout_of_mxfp4(tiny, tmp_path):
+    source = tiny("gpt-oss").folder
+    plain = load_file(f"{source}/model.safetensors")
+    packed, generator = dict(plain), torch.Generator().manual_seed(0)
+    for name in [each for each in plain if each.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = packed.pop(name).shape
+        shape = experts, outputs, inputs // 32
+        blocks = torch.randint(256, (*shape, 16), generator=generator, dtype=torch.uint8)
+        scales = torch.randint(121, 124, shape, generator=generator, dtype=torch.uint8)
+        packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        plain[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    config = {"quant_method": "mxfp4"}
+    model = SimpleNamespace(
+        folder=write_copy(source, tmp_path / "packed", packed, quantization_config=config),
+        oracle=Oracle(write_copy(source, tmp_path / "plain", plain)),
+    )
+    loaded = assert_like_its_oracle(model, packed_scales=True)
+    assert [each.scale_layout for each in matrices(loaded.layers[0])] == ["offsets"] * 2
+
+
+def test_modelopt_may_mix_formats_and_say_so_only_in_its_own_file(tiny, tmp_path):
+    first = QuantizedModel(
+        tiny("qwen3-moe").folder, "modelopt-fp8", tmp_path / "a", "self_attn.*_proj.weight"
+    )
+    both = QuantizedModel(
+        first.oracle.folder, "modelopt-nvfp4", tmp_path / "b", "mlp.*_proj.weight"
+    )
+    attention = {
+        k: v for k, v in load_file(f"{first.folder}/model.safetensors").items() if "attn" in k
+    }
+    tensors = load_file(f"{both.folder}/model.safetensors") | attention
+    both.folder = write_copy(first.oracle.folder, tmp_path / "c", tensors)
+    layers = {"attention": {"quant_algo": "FP8"}, "mlp": {"quant_algo": "W4A16_NVFP4"}}
+    own = {"quantization": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}
+    Path(both.folder, "hf_quant_config.json").write_text(json.dumps(own))
+    model = assert_like_its_oracle(both)
+    assert [each.format for each in matrices(model.layers[1])] == ["fp8", "fp8", "nvfp4", "nvfp4"]
+
+
+def test_a_latent_and_fused_projections_may_be_quantized(quantized):
+    assert_like_its_oracle(quantized("ct-fp8-channel", "deepseek-v3", r"_proj(_with_mqa)?\.weight"))
+    assert_like_its_oracle(quantized("awq", "phi3"))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_a_checkpoints_scales_keep_large_keys_and_values_within_fp8(tiny, tmp_path, family):
+    """Scaling by powers of two, with scales to match, must leave the same codes in the pool."""
+
+    def enlarge(tensors):
+        for layer in range(2):
+            prefix = f"model.layers.{layer}.self_attn"
+            stem = "norm" if family == "qwen3" else "proj"
+            for name, factor in {
+                f"k_{stem}": 256,
+                f"q_{stem}": 1 / 256,
+                "v_proj": 1024,
+                "o_proj": 1 / 1024,
+            }.items():
+                tensors[f"{prefix}.{name}.weight"] *= factor
+            tensors[f"{prefix}.k_proj.k_scale"] = torch.tensor(256.0)
+            tensors[f"{prefix}.v_proj.v_scale"] = torch.tensor(1024.0)
+
+    model = tiny(family)
+    usual, large = (
+        Pair(x, kv_cache_dtype="fp8") for x in (model.folder, model.edited(tmp_path, enlarge))
+    )
+    torch.testing.assert_close(scores(large, prompt(40)), scores(usual, prompt(40)))

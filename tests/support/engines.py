@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from kvrelay.config.worker import WorkerSpec
 from kvrelay.engine.runner import ModelRunner
+from kvrelay.kvcache.windows import NULL_PAGE
 from kvrelay.layers.moe import Moe
 from kvrelay.models.registry import build_model, read_model_info
 from kvrelay.options import DecodeOptions, EngineOptions
@@ -38,6 +39,8 @@ def make_spec(folder, role="decode", **options):
 def make_runner(folder, role="decode", **options) -> ModelRunner:
     runner = start_runner(make_spec(folder, role, **options))
     runner.pool.fill_(float("nan"))  # so that reading KV that was never written shows
+    for pool in runner.pools[1:]:
+        pool[:, :, NULL_PAGE + 1 :] = float("nan")
     return runner
 
 
@@ -156,3 +159,4 @@ class Pair:
         for engine in (self.decode, self.prefill):
             assert engine.is_idle
             assert engine.cache.counts().pinned == 0
+            assert not (engine.windows and engine.windows.num_pinned)

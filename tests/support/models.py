@@ -37,7 +37,27 @@ GRANITE = {
     "attention_bias": True,
 }
 QWEN3_MOE = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 128}
-FAMILIES = {
+# Prompts go past its original context, and past each window below.
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 100.0,
+    "factor": 64.0,
+    "original_max_position_embeddings": 32,
+}
+MIXED = {"num_hidden_layers": 3, "sliding_window": 19}
+MIXED["layer_types"] = ["sliding_attention", "sliding_attention", "full_attention"]
+SIGMOID_MOE = {
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 3,
+    "topk_group": 2,
+    "moe_intermediate_size": 128,
+    "routed_scaling_factor": 1.5,
+}
+LATENT = {"kv_lora_rank": 48, "qk_rope_head_dim": 8, "qk_nope_head_dim": 20, "v_head_dim": 32}
+LATENT |= SIGMOID_MOE | {"num_key_value_heads": 6}
+GEMMA4 = MIXED | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 5.0}
+FIRST_FAMILIES = {
     "llama": ("Llama", {"tie_word_embeddings": False}),
     "llama3": ("Llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
     "llama-biased": (
@@ -60,6 +80,68 @@ FAMILIES = {
     "qwen3-moe": ("Qwen3Moe", QWEN3_MOE | {"mlp_only_layers": [0], "norm_topk_prob": False}),
     "granite-moe": ("GraniteMoe", GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3}),
 }
+FAMILIES = FIRST_FAMILIES | {
+    "qwen3-yarn": ("Qwen3", {"head_dim": 16, "rope_parameters": YARN}),
+    "smollm3": ("SmolLM3", MIXED | {"no_rope_layers": [1, 0, 1], "use_sliding_window": True}),
+    "phi3": ("Phi3", {"partial_rotary_factor": 0.75, "sliding_window": 22}),
+    "ministral3": (
+        "Ministral3",
+        {"head_dim": 16, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.5}},
+    ),
+    "gemma3": (
+        "Gemma3Text",
+        MIXED | {"head_dim": 24, "query_pre_attn_scalar": 300, "final_logit_softcapping": 5.0},
+    ),
+    "gemma4-moe": (
+        "Gemma4Text",
+        GEMMA4
+        | {
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "hidden_size_per_layer_input": 0,
+        }
+        | {
+            "enable_moe_block": True,
+            "num_experts": 5,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 128,
+        },
+    ),
+    "gemma4-small": (
+        "Gemma4Text",
+        GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 12, "vocab_size_per_layer_input": VOCAB_SIZE},
+    ),
+    "gpt-oss": (
+        "GptOss",
+        MIXED
+        | {"head_dim": 16, "num_local_experts": 5, "num_experts_per_tok": 2, "swiglu_limit": 2.0}
+        | {"rope_parameters": YARN | {"truncate": False}},
+    ),
+    "glm4-moe": (
+        "Glm4Moe",
+        SIGMOID_MOE | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True},
+    ),
+    "minimax-m2": (
+        "MiniMaxM2",
+        {"head_dim": 32, "rotary_dim": 16, "num_local_experts": 5, "num_experts_per_tok": 2},
+    ),
+    "deepseek-v3": (
+        "DeepseekV3",
+        LATENT
+        | {"q_lora_rank": 40, "first_k_dense_replace": 1}
+        | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    ),
+    "glm4-moe-lite": (
+        "Glm4MoeLite",
+        LATENT | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
+    ),
+    "through-transformers": ("Cohere2", MIXED | {"logit_scale": 0.5}),
+}
+# They begin as zeros or ones, which would hide a mistake.
+BUFFERS = "e_score_correction_bias", "layer_scalar"
 
 
 def prompt(length, seed=0):
@@ -112,7 +194,7 @@ class Oracle:
 
 
 class TinyModel(Oracle):
-    def __init__(self, family, folder):
+    def __init__(self, family, folder, **changes):
         name, particular = FAMILIES[family]
         shape = {
             "vocab_size": VOCAB_SIZE,
@@ -123,14 +205,19 @@ class TinyModel(Oracle):
             "num_key_value_heads": 2,
             "max_position_embeddings": 2048,
             "bos_token_id": None,
+            "pad_token_id": None,
             "eos_token_id": END_OF_TURN,
         }
         torch.manual_seed(0)
-        config = getattr(transformers, f"{name}Config")(**shape | particular)
+        config = getattr(transformers, f"{name}Config")(**shape | particular | changes)
         model = transformers.AutoModelForCausalLM.from_config(config)
         # The usual small weights repeat one token whatever the context, and would hide wrong KV.
         for parameter_name, parameter in model.named_parameters():
-            parameter.data.normal_(mean=float("norm" in parameter_name), std=0.15)
+            is_gain = "norm" in parameter_name or parameter_name.endswith("scale")
+            parameter.data.normal_(mean=float(is_gain), std=0.15)
+        for buffer_name, buffer in model.named_buffers():
+            if buffer_name.endswith(BUFFERS):
+                buffer.normal_(mean=float("scalar" in buffer_name), std=0.15)
         model.save_pretrained(folder, max_shard_size="200KB" if family == "qwen2" else "1GB")
         byte_level_tokenizer().save_pretrained(folder)
         super().__init__(str(folder))

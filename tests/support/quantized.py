@@ -24,27 +24,32 @@ PROJECTIONS = r"(_proj|w\d|put_linear)\.weight$"
 GROUP_SIZE = 32
 
 
-def compressed_tensors(weight, **arguments):
+def compressed_tensors(weight, activations=False, **arguments):
     """Each of these returns {suffix: tensor}, what they stand for, and a quantization_config."""
     package("compressed_tensors")  # the other formats' `gpu` tests run on hosts that lack it
     from compressed_tensors import ModelCompressor
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
     from compressed_tensors.quantization import (
         QuantizationConfig,
         QuantizationScheme,
         apply_quantization_config,
     )
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     model = torch.nn.Sequential(layer := torch.nn.Linear(*weight.shape[::-1], bias=False))
     layer.weight.data = weight.clone()
-    scheme = QuantizationScheme(targets=["Linear"], weights=arguments)
+    inputs = arguments | {"strategy": "token", "dynamic": True} if activations else None
+    scheme = QuantizationScheme(targets=["Linear"], weights=arguments, input_activations=inputs)
     apply_quantization_config(model, QuantizationConfig(config_groups={"group_0": scheme}))
 
     rows, columns = torch.atleast_2d(layer.weight_scale).shape
     tall, wide = scheme.weights.block_structure or (len(weight) // rows, weight.shape[1] // columns)
     cells = F.pad(weight, (0, columns * wide - weight.shape[1], 0, rows * tall - len(weight)))
     cells = cells.view(rows, tall, columns, wide)
-    scale, zero = calculate_qparams(cells.amin((1, 3)), cells.amax((1, 3)), scheme.weights)
+    whole = None
+    if hasattr(layer, "weight_global_scale"):
+        whole = layer.weight_global_scale.data = generate_gparam(weight.min(), weight.max())
+    scale, zero = calculate_qparams(cells.amin((1, 3)), cells.amax((1, 3)), scheme.weights, whole)
     layer.weight_scale.data = scale.view_as(layer.weight_scale)
     layer.weight_zero_point.data = zero.view_as(layer.weight_zero_point)
 
@@ -53,7 +58,23 @@ def compressed_tensors(weight, **arguments):
     tensors = {name: each.clone() for name, each in layer.state_dict().items()}
     config = compressor.quantization_config.model_dump(mode="json")
     compressor.decompress_model(model)
-    return tensors, layer.weight.data.float(), config
+    if whole is None:
+        return tensors, layer.weight.data.float(), config
+    # Its own unpacking rounds each product to bfloat16, but the codes' values are exact.
+    codes = unpack_fp4_from_uint8(tensors["weight_packed"], *weight.shape, torch.float32)
+    plain = codes * (tensors["weight_scale"].float() / whole).repeat_interleave(wide, 1)
+    torch.testing.assert_close(plain, layer.weight.data.float(), atol=0, rtol=0.02)
+    return tensors, plain, config
+
+
+def modelopt(weight, algorithm):
+    """Its tensors hold what compressed-tensors' do, under other names."""
+    if algorithm == "FP8":
+        return *FORMATS["ct-fp8-tensor"](weight)[:2], {"quant_algo": algorithm}
+    theirs, plain, _ = FORMATS["ct-nvfp4"](weight)
+    tensors = {"weight": theirs["weight_packed"], "weight_scale": theirs["weight_scale"]}
+    tensors["weight_scale_2"] = 1 / theirs["weight_global_scale"]
+    return tensors, plain, {"quant_algo": algorithm}
 
 
 def native_fp8(weight, block):
@@ -106,6 +127,20 @@ FORMATS = {
     "ct-mxfp4": partial(
         compressed_tensors, type="float", num_bits=4, group_size=32, scale_dtype=torch.uint8
     ),
+    "ct-nvfp4": partial(
+        compressed_tensors,
+        type="float",
+        num_bits=4,
+        group_size=16,
+        strategy="tensor_group",
+        scale_dtype=torch.float8_e4m3fn,
+    ),
+    "ct-w8a16": partial(compressed_tensors, type="int", num_bits=8, group_size=GROUP_SIZE),
+    "ct-w8a8": partial(
+        compressed_tensors, type="int", num_bits=8, strategy="channel", activations=True
+    ),
+    "modelopt-nvfp4": partial(modelopt, algorithm="NVFP4"),
+    "modelopt-fp8": partial(modelopt, algorithm="FP8"),
     "awq": partial(int4, method="awq"),
     "gptq": partial(int4, method="gptq"),
     "gptq-v2-channel": partial(int4, method="gptq_v2", group_size=-1),

@@ -8,7 +8,9 @@ from kvrelay_kernels.cpu.build import BuildError, compiler_version
 from kvrelay_kernels.cpu.graphs import NotRecordableError, capture
 from kvrelay_kernels.cpu.library import native
 from kvrelay_kernels.cpu.ops import (
+    activate,
     add_rms_norm,
+    batched_linear,
     embed,
     gather_pages,
     linear,
@@ -27,8 +29,10 @@ from kvrelay_kernels.reference import apply_masks
 __all__ = [
     "BuildError",
     "NotRecordableError",
+    "activate",
     "add_rms_norm",
     "apply_masks",
+    "batched_linear",
     "capture",
     "describe",
     "embed",

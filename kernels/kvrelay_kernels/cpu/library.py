@@ -20,6 +20,8 @@ FORMATS: dict[torch.dtype | str, int] = {
     "fp8": 3,
     "int4": 4,
     "mxfp4": 5,
+    "nvfp4": 5,
+    "int8": 6,
 }
 
 
@@ -29,14 +31,25 @@ def _fields(ints: str, pointers: str) -> list[tuple[str, type]]:
 
 class MatrixStruct(ctypes.Structure):
     _fields_ = _fields(
-        "format scale_format experts outputs inputs group_size", "words scales zeros bases"
+        "format scale_format experts outputs inputs group_size", "words scales zeros bases factors"
     )
 
 
 class StepStruct(ctypes.Structure):
     _fields_ = _fields(
-        "dtype kv_format tokens heads kv_heads head_dim pool_pages page_size is_by_head",
+        "dtype kv_format tokens heads kv_heads head_dim pool_pages page_size is_by_head halves",
         "positions slots page_starts pages",
+    )
+
+
+class ActivationStruct(ctypes.Structure):
+    _fields_ = tuple((name, c_float) for name in ("slope", "cubic", "limit", "shift"))
+
+
+class MixtureStruct(ctypes.Structure):
+    _fields_ = (
+        *_fields("top_k normalize groups top_groups", "choice_bias scales gate_up_bias down_bias"),
+        ("activation", ActivationStruct),
     )
 
 
@@ -49,15 +62,17 @@ class CallStruct(ctypes.Structure):
 
 
 _MATRIX, _STEP = ctypes.POINTER(MatrixStruct), ctypes.POINTER(StepStruct)
+_ACTIVATION, _MIXTURE = ctypes.POINTER(ActivationStruct), ctypes.POINTER(MixtureStruct)
 # The ops of a forward pass come first, in the order of `Op` in replay.c.
 _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "embed": (c_bool, [c_int, _MATRIX, c_int, c_int, c_void_p, c_void_p]),
     "linear": (None, [c_int, _MATRIX, c_int, c_int, *[c_void_p] * 3]),
-    "mix_experts": (None, [c_int, _MATRIX, _MATRIX, *[c_int] * 3, c_bool, *[c_void_p] * 3]),
+    "batched_linear": (None, [c_int, _MATRIX, c_int, c_int, c_void_p, c_void_p]),
+    "mix_experts": (None, [c_int, _MATRIX, _MATRIX, c_int, c_int, _MIXTURE, *[c_void_p] * 3]),
     "add_rms_norm": (None, [*[c_int] * 4, c_float, *[c_void_p] * 5]),
-    "silu_and_multiply": (None, [*[c_int] * 4, c_void_p, c_void_p]),
-    "rope_and_store": (None, [c_int, _STEP, c_float, *[c_void_p] * 5]),
-    "paged_attention": (None, [c_int, _STEP, c_int, *[c_void_p] * 3]),
+    "activate": (None, [*[c_int] * 4, _ACTIVATION, c_void_p, c_void_p]),
+    "rope_and_store": (None, [c_int, _STEP, c_float, c_int, c_int, *[c_void_p] * 5]),
+    "paged_attention": (None, [c_int, _STEP, c_int, c_float, *[c_void_p] * 4]),
     "replay": (c_bool, [c_int, c_int, ctypes.POINTER(CallStruct)]),
     "copy_pages": (c_bool, [c_int, c_bool, *[c_int] * 6, *[c_void_p] * 3]),
     "sample": (None, [*[c_int] * 3, *[c_void_p] * 5]),

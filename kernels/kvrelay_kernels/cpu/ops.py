@@ -12,9 +12,17 @@ from torch import Tensor, get_num_threads
 
 from kvrelay_kernels import reference
 from kvrelay_kernels.batch import RaggedBatch, SamplingBatch
-from kvrelay_kernels.cpu.library import FORMATS, StepStruct, native
+from kvrelay_kernels.cpu.library import FORMATS, ActivationStruct, MixtureStruct, StepStruct, native
 from kvrelay_kernels.cpu.panels import lay_out
 from kvrelay_kernels.matrix import PackedWeight
+from kvrelay_kernels.options import (
+    SILU,
+    USUAL_ATTENTION,
+    USUAL_EXPERTS,
+    Activation,
+    AttentionOptions,
+    ExpertOptions,
+)
 from kvrelay_kernels.reference.sampling import filter_cutoff
 
 
@@ -48,6 +56,16 @@ def quantized_matmul(x: Tensor, matrix: PackedWeight) -> Tensor:
     return linear(x, matrix)
 
 
+def batched_linear(x: Tensor, matrix: PackedWeight) -> Tensor:
+    x, dtype, rows, (stack, outputs, inputs) = x.contiguous(), x.dtype, x.shape[1], matrix.shape
+    panels, out = lay_out(matrix, dtype), x.new_empty((stack, rows, outputs))
+    given = _address(x, dtype, stack, rows, inputs)
+    native().batched_linear(
+        get_num_threads(), panels.struct, FORMATS[dtype], rows, given, out.data_ptr()
+    )
+    return out
+
+
 def embed(tokens: Tensor, matrix: PackedWeight, dtype: torch.dtype) -> Tensor:
     if matrix.format != "plain":
         raise ValueError(f"embeddings must be plain, not {matrix.format}")
@@ -68,21 +86,31 @@ def mix_experts(
     top_k: int,
     normalize: bool,
     slots: Tensor | None = None,
+    options: ExpertOptions = USUAL_EXPERTS,
 ) -> Tensor:
     """Steps are padded only for CUDA graphs, so it has no use for `slots`."""
     dtype, tokens, (experts, width, wide) = x.dtype, x.shape[0], down.shape
     if gate_up.shape != (experts, 2 * wide, width) or not 1 <= top_k <= experts:
         raise ValueError(f"cannot mix {top_k} of experts {gate_up.shape} and {down.shape}")
     first, second, out = lay_out(gate_up, dtype), lay_out(down, dtype), torch.empty_like(x)
-    logits = logits.float()
+    groups, logits = options.groups, logits.float()
+    if groups > 1 and (experts % groups or not options.top_groups <= groups <= experts // 2):
+        raise ValueError(f"cannot choose {options.top_groups} of {groups} groups of {experts}")
+    mixture = MixtureStruct(
+        *(top_k, normalize, groups, options.top_groups),
+        _address(options.choice_bias, torch.float32, experts),
+        _address(options.scales, torch.float32, experts),
+        _address(options.gate_up_bias, dtype, experts, 2 * wide),
+        _address(options.down_bias, dtype, experts, width),
+        ActivationStruct(*options.activation),
+    )
     native().mix_experts(
         get_num_threads(),
         first.struct,
         second.struct,
         FORMATS[dtype],
         tokens,
-        top_k,
-        normalize,
+        mixture,
         _address(x, dtype, tokens, width),
         _address(logits, torch.float32, tokens, experts),
         out.data_ptr(),
@@ -111,10 +139,15 @@ def add_rms_norm(
 
 
 def silu_and_multiply(gate_up: Tensor) -> Tensor:
+    return activate(gate_up, SILU)
+
+
+def activate(gate_up: Tensor, activation: Activation) -> Tensor:
     dtype, (rows, both) = gate_up.dtype, gate_up.shape
     out, given = gate_up.new_empty((rows, both // 2)), _address(gate_up, dtype, rows, both & ~1)
-    native().silu_and_multiply(
-        get_num_threads(), FORMATS[dtype], rows, both // 2, given, out.data_ptr()
+    struct = ActivationStruct(*activation)
+    native().activate(
+        get_num_threads(), FORMATS[dtype], rows, both // 2, struct, given, out.data_ptr()
     )
     return out
 
@@ -160,16 +193,16 @@ def _step(batch: RaggedBatch, kv: Tensor, dtype: torch.dtype, heads: int) -> Ste
     """Describes the step, and checks the layout of its KV, once for all its layers."""
     key = StepStruct, dtype, heads, kv.dtype, kv.shape, kv.stride(), kv.is_cpu
     if (step := batch.memo.get(key)) is None:
-        tokens, (_, pool_pages, page_size, kv_heads, head_dim) = len(batch.tokens), kv.shape
+        tokens, (halves, pool_pages, page_size, kv_heads, head_dim) = len(batch.tokens), kv.shape
         if heads <= 0 or heads % kv_heads:
             raise ValueError(f"{heads} query heads cannot share {kv_heads} KV heads")
         is_by_head = not kv.is_contiguous()
         in_memory = kv.movedim(3, 1) if is_by_head else kv
-        _address(in_memory, kv.dtype, 2, *in_memory.shape[1:])
+        _address(in_memory, kv.dtype, min(halves, 2), *in_memory.shape[1:])
         arrays = batch.positions, batch.slots, batch.page_starts
         step = batch.memo[key] = StepStruct(
             *(FORMATS[dtype], FORMATS[kv.dtype], tokens, heads, kv_heads, head_dim),
-            *(pool_pages, page_size, is_by_head),
+            *(pool_pages, page_size, is_by_head, halves),
             *(_address(each, torch.int32, tokens) for each in arrays),
             _address(batch.pages, torch.int32, len(batch.pages)),
         )
@@ -179,30 +212,44 @@ def _step(batch: RaggedBatch, kv: Tensor, dtype: torch.dtype, heads: int) -> Ste
 def rope_and_store(
     qkv: Tensor, kv: Tensor, batch: RaggedBatch, cos_sin: Tensor, qk_norm: Tensor | None, eps: float
 ) -> Tensor:
-    dtype, (_, _, _, kv_heads, head_dim) = qkv.dtype, kv.shape
-    step = _step(batch, kv, dtype, heads := qkv.shape[1] - 2 * kv_heads)
+    dtype, (halves, _, _, kv_heads, head_dim) = qkv.dtype, kv.shape
+    step = _step(batch, kv, dtype, heads := qkv.shape[1] - halves * kv_heads)
+    norms, pairs = 0 if qk_norm is None else len(qk_norm), min(cos_sin.shape[2], head_dim // 2)
     queries = qkv.new_empty((step.tokens, heads, head_dim))
     native().rope_and_store(
         get_num_threads(),
         step,
         eps,
-        _address(qkv, dtype, step.tokens, heads + 2 * kv_heads, head_dim),
-        _address(qk_norm, dtype, 2, head_dim),
-        _address(cos_sin, torch.float32, cos_sin.shape[0], 2, head_dim // 2),
+        norms,
+        pairs,
+        _address(qkv, dtype, step.tokens, heads + halves * kv_heads, head_dim),
+        _address(qk_norm, dtype, norms, head_dim),
+        _address(cos_sin, torch.float32, cos_sin.shape[0], 2, pairs),
         kv.data_ptr(),
         queries.data_ptr(),
     )
     return queries
 
 
-def paged_attention(queries: Tensor, kv: Tensor, batch: RaggedBatch, window: int | None) -> Tensor:
+def paged_attention(
+    queries: Tensor,
+    kv: Tensor,
+    batch: RaggedBatch,
+    window: int | None,
+    *,
+    options: AttentionOptions = USUAL_ATTENTION,
+) -> Tensor:
     dtype, heads = queries.dtype, queries.shape[1]
     step, out = _step(batch, kv, dtype, heads), torch.empty_like(queries)
     given = _address(queries, dtype, step.tokens, heads, step.head_dim)
-    native().paged_attention(
-        get_num_threads(), step, window or 0, given, kv.data_ptr(), out.data_ptr()
+    scale, sinks = (
+        options.scale or step.head_dim**-0.5,
+        _address(options.sinks, torch.float32, heads),
     )
-    return out
+    native().paged_attention(
+        get_num_threads(), step, window or 0, scale, sinks, given, kv.data_ptr(), out.data_ptr()
+    )
+    return out[..., -options.value_dim :] if options.value_dim else out
 
 
 def sample(logits: Tensor, batch: SamplingBatch) -> Tensor:

@@ -1,9 +1,9 @@
 """The layout in which the compiled kernels read weights.
 
 A 32-bit word holds consecutive inputs of one output, the first in its low bits: one float32, two
-16-bit floats, four fp8 codes or eight 4-bit codes. A strip is the words of 16 outputs, in the order
-[inputs, outputs], so a product reads it as one stream, with a vector's lanes across outputs. A
-panel is four strips, which one thread reads together, since a core fetches several streams faster
+16-bit floats, four 8-bit codes or eight 4-bit codes. A strip is the words of 16 outputs, in the
+order [inputs, outputs], so a product reads it as one stream, with a vector's lanes across outputs.
+A panel is four strips, which one thread reads together, since a core fetches several streams faster
 than one.
 """
 
@@ -33,10 +33,11 @@ class Panels(PackedWeight):
         """It points into this matrix's tensors, so it is valid only while the matrix lives."""
         if not all(each.is_cpu and each.is_contiguous() for each in self.tensors.values()):
             raise ValueError("the tensors of a matrix in panels must be contiguous, and on the CPU")
-        tensors = self.values, self.scales, self.zeros, self.bases
+        tensors = self.values, self.scales, self.zeros, self.bases, self.factors
+        scale_format = 0 if self.scales is None else FORMATS.get(self.scales.dtype, 0)
         return MatrixStruct(
             FORMATS[self.values.dtype if self.format == "plain" else self.format],
-            0 if self.scales is None else FORMATS.get(self.scales.dtype, 0),
+            FORMATS["fp8"] if self.format == "nvfp4" else scale_format,
             *self.shape,
             self.group_size,
             *(None if each is None else each.data_ptr() for each in tensors),

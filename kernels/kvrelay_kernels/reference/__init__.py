@@ -1,15 +1,29 @@
 """The plain torch back end. `kvrelay_kernels.Kernels` documents each op."""
 
 from kvrelay_kernels.reference.attention import paged_attention
-from kvrelay_kernels.reference.gemm import embed, lay_out, linear, mix_experts, quantized_matmul
-from kvrelay_kernels.reference.layers import add_rms_norm, rope_and_store, silu_and_multiply
+from kvrelay_kernels.reference.gemm import (
+    batched_linear,
+    embed,
+    lay_out,
+    linear,
+    mix_experts,
+    quantized_matmul,
+)
+from kvrelay_kernels.reference.layers import (
+    activate,
+    add_rms_norm,
+    rope_and_store,
+    silu_and_multiply,
+)
 from kvrelay_kernels.reference.masks import apply_masks
 from kvrelay_kernels.reference.pages import gather_pages, new_pool, scatter_pages
 from kvrelay_kernels.reference.sampling import sample
 
 __all__ = [
+    "activate",
     "add_rms_norm",
     "apply_masks",
+    "batched_linear",
     "embed",
     "gather_pages",
     "lay_out",

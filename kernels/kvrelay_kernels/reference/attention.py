@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvrelay_kernels.batch import RaggedBatch
+from kvrelay_kernels.options import USUAL_ATTENTION, AttentionOptions
 from kvrelay_kernels.reference.bundles import Call, plan_calls
 
 # Up to this many queries, a group's heads become rows of one head, so that a key is read once for
@@ -21,7 +22,7 @@ MAX_FOLDED_QUERIES = 32
 class _DenseAttention:
     def __init__(self, call: Call, queries: Tensor, kv: Tensor, workspace: Tensor) -> None:
         num_tokens, heads, head_dim = queries.shape
-        _, pages, page_size, kv_heads, _ = kv.shape
+        halves, pages, page_size, kv_heads, _ = kv.shape
         count, length = call.tokens.shape
         self.is_causal = call.visible is None and length > 1
         self.is_folded = length <= MAX_FOLDED_QUERIES and not self.is_causal
@@ -32,15 +33,15 @@ class _DenseAttention:
         self.rows = torch.from_numpy(rows.ravel()).to(kv.device)  # among [tokens * heads]
         self.is_whole_step = np.array_equal(rows.ravel(), np.arange(num_tokens * heads))
 
-        slots = np.stack([call.slots, call.slots + pages * page_size])  # keys, then values
+        slots = np.stack([call.slots + half * pages * page_size for half in range(halves)])
         self.slots = torch.from_numpy(slots.ravel()).to(kv.device)
         self.copy, self.slot_size = workspace[: slots.size], kv_heads * head_dim
-        self.keys, self.values = self.copy.view(*slots.shape, kv_heads, head_dim).transpose(2, 3)
+        self.halves = list(self.copy.view(*slots.shape, kv_heads, head_dim).transpose(2, 3))
         # A sequence whose pages lie in a row is read where it is.
         self.is_in_place = (
             count == 1 and kv.dtype == queries.dtype and (np.diff(call.slots) == 1).all()
         )
-        self.layout = self.keys.shape, self.keys.stride()
+        self.layout = self.halves[0].shape, self.halves[0].stride()
         self.offsets = (slots[:, 0, 0] * self.slot_size).tolist()
         self.mask = None
         if call.visible is not None:
@@ -56,18 +57,30 @@ class _DenseAttention:
             torch.index_select(kv_slots, 0, self.slots, out=self.copy)
         else:
             self.copy.copy_(kv_slots.index_select(0, self.slots))
-        return [self.keys, self.values]
+        return self.halves
 
-    def __call__(self, queries: Tensor, kv: Tensor) -> Tensor:
-        keys, values = self._keys_and_values(kv)
-        return F.scaled_dot_product_attention(
-            queries.view(*self.query_shape),
-            keys,
-            values,
+    def __call__(self, queries: Tensor, kv: Tensor, options: AttentionOptions) -> Tensor:
+        halves, queries = self._keys_and_values(kv), queries.view(*self.query_shape)
+        scale = options.scale or queries.shape[-1] ** -0.5
+        attended = F.scaled_dot_product_attention(
+            queries,
+            halves[0],
+            halves[-1],
             self.mask,
             is_causal=self.is_causal,
+            scale=scale,
             enable_gqa=not self.is_folded,
         )
+        if options.sinks is None:
+            return attended
+        # A sink takes its share of the softmax from all the keys alike.
+        keys = halves[0].repeat_interleave(queries.shape[1] // halves[0].shape[1], dim=1)
+        scores = queries.float() @ keys.float().mT * scale
+        if self.is_causal:
+            scores += torch.full_like(scores[0, 0], -math.inf).triu(1)
+        log_sums = (scores if self.mask is None else scores + self.mask).logsumexp(-1, True)
+        sinks = options.sinks[self.rows % len(options.sinks)].view_as(log_sums)
+        return (attended * torch.sigmoid(log_sums - sinks)).to(queries.dtype)
 
 
 def _plan(
@@ -79,7 +92,14 @@ def _plan(
     return [_DenseAttention(call, queries, kv, workspace) for call in calls]
 
 
-def paged_attention(queries: Tensor, kv: Tensor, batch: RaggedBatch, window: int | None) -> Tensor:
+def paged_attention(
+    queries: Tensor,
+    kv: Tensor,
+    batch: RaggedBatch,
+    window: int | None,
+    *,
+    options: AttentionOptions = USUAL_ATTENTION,
+) -> Tensor:
     shape = queries.shape
     key = _DenseAttention, shape, queries.dtype, kv.shape, kv.dtype, window
     if (plan := batch.memo.get(key)) is None:
@@ -88,11 +108,11 @@ def paged_attention(queries: Tensor, kv: Tensor, batch: RaggedBatch, window: int
     head_dim = shape[2]
     queries = queries.contiguous()
     if len(plan) == 1 and plan[0].is_whole_step:
-        whole: Tensor = plan[0](queries, kv).reshape_as(queries)
-        return whole
-    rows = queries.view(-1, head_dim)
-    out = torch.empty_like(rows)
-    for attend in plan:
-        attended = attend(rows.index_select(0, attend.rows), kv)
-        out.index_copy_(0, attend.rows, attended.reshape(-1, head_dim))
-    return out.view(shape)
+        out: Tensor = plan[0](queries, kv, options).reshape_as(queries)
+    else:
+        rows = queries.view(-1, head_dim)
+        out = torch.empty_like(rows)
+        for attend in plan:
+            attended = attend(rows.index_select(0, attend.rows), kv, options)
+            out.index_copy_(0, attend.rows, attended.reshape(-1, head_dim))
+    return out.view(shape)[..., head_dim - (options.value_dim or head_dim) :]

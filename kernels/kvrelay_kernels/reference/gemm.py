@@ -1,5 +1,7 @@
 """Products with a `PackedWeight`. Weights stay packed, and are expanded a slab at a time."""
 
+import math
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,11 +9,13 @@ from torch import Tensor
 from kvrelay_kernels.matrix import (
     CODE_BITS,
     INT4_MIDDLE,
+    INT8_MIDDLE,
     PackedWeight,
     expand_scales,
     top_aligned_codes,
 )
-from kvrelay_kernels.reference.layers import silu_and_multiply
+from kvrelay_kernels.options import USUAL_EXPERTS, ExpertOptions
+from kvrelay_kernels.reference.layers import activate
 
 SLAB_WEIGHTS = 2**20  # on CPU, few enough to stay in cache
 
@@ -19,7 +23,8 @@ SLAB_WEIGHTS = 2**20  # on CPU, few enough to stay in cache
 def dequantize(matrix: PackedWeight, expert: int = 0, outputs: slice = slice(None)) -> Tensor:
     """Returns some outputs of one quantized expert, as float32 `[inputs, outputs]`."""
     codes = top_aligned_codes(matrix.values[expert, :, outputs], CODE_BITS[matrix.format])
-    scales = expand_scales(matrix, expert, outputs).float()[:, None]
+    scales = expand_scales(matrix, expert, outputs)[:, None]
+    scales = (scales.view(torch.float8_e4m3fn) if matrix.format == "nvfp4" else scales).float()
     if spare := len(scales) * matrix.group_size - len(codes):
         codes = codes[:spare] if spare < 0 else F.pad(codes, (0, 0, 0, spare))
     codes = codes.unflatten(0, (len(scales), matrix.group_size))
@@ -29,13 +34,18 @@ def dequantize(matrix: PackedWeight, expert: int = 0, outputs: slice = slice(Non
             INT4_MIDDLE if matrix.zeros is None else matrix.zeros[expert, :, None, outputs].short()
         )
         weights = codes.bitwise_right_shift_(12).bitwise_and_(15).sub_(zeros)
+    elif matrix.format == "int8":
+        weights = codes.bitwise_right_shift_(8).bitwise_and_(255).sub_(INT8_MIDDLE)
     elif matrix.format == "fp8":
         # The shift is signed, so the sign stays on top of a float16 that has the wrong bias.
         weights = codes.bitwise_right_shift_(1).bitwise_and_(~0x407F).view(torch.float16)
         scales = scales * 2.0 ** (15 - 7)
     else:
         weights = codes.bitwise_right_shift_(3).bitwise_and_(~0x71FF).view(torch.float16)
-        scales = torch.exp2(scales - 127 + (15 - 1))
+        if matrix.factors is None:
+            scales = torch.exp2(scales - 127 + (15 - 1))
+        else:
+            scales = scales * 2.0 ** (15 - 1) * matrix.factors[expert, outputs]
     return torch.flatten(weights.float().mul_(scales), 0, 1)[: matrix.shape[2]]
 
 
@@ -64,6 +74,10 @@ def linear(x: Tensor, matrix: PackedWeight, bias: Tensor | None = None) -> Tenso
     return product if bias is None else product.add_(bias)
 
 
+def batched_linear(x: Tensor, matrix: PackedWeight) -> Tensor:
+    return torch.bmm(x, matrix.values.mT)
+
+
 def embed(tokens: Tensor, matrix: PackedWeight, dtype: torch.dtype) -> Tensor:
     return F.embedding(tokens, matrix.values[0]).to(dtype)
 
@@ -76,20 +90,42 @@ def mix_experts(
     top_k: int,
     normalize: bool,
     slots: Tensor | None = None,
+    options: ExpertOptions = USUAL_EXPERTS,
 ) -> Tensor:
     """It computes padding rows like any other, so it has no use for `slots`."""
     gate_up.check(x)
     down.check(x.new_empty(0, gate_up.shape[1] // 2))
-    best, choices = logits.float().topk(top_k)
-    shares = best.softmax(-1) if normalize else logits.float().softmax(-1).gather(1, choices)
+    choices, shares = _route(logits.float(), top_k, normalize, options)
 
     chosen, pairs = choices.flatten().sort(stable=True)
     experts, counts = (each.tolist() for each in chosen.unique_consecutive(return_counts=True))
 
-    def each_expert(rows: Tensor, matrix: PackedWeight) -> Tensor:
+    def each_expert(rows: Tensor, matrix: PackedWeight, bias: Tensor | None) -> Tensor:
         parts = zip(rows.split(counts), experts, strict=True)
-        return torch.cat([_multiply(part, matrix, expert) for part, expert in parts])
+        products = torch.cat([_multiply(part, matrix, expert) for part, expert in parts])
+        return products if bias is None else products + bias[chosen]
 
-    outputs = each_expert(silu_and_multiply(each_expert(x[pairs // top_k], gate_up)), down)
+    widened = each_expert(x[pairs // top_k], gate_up, options.gate_up_bias)
+    outputs = each_expert(activate(widened, options.activation), down, options.down_bias)
     by_token = outputs[pairs.argsort()].unflatten(0, (-1, top_k))
     return torch.sum(by_token * shares[:, :, None], dim=1).to(x.dtype)
+
+
+def _route(
+    logits: Tensor, top_k: int, normalize: bool, options: ExpertOptions
+) -> tuple[Tensor, Tensor]:
+    """Returns each token's experts and their shares, both `[tokens, top_k]`."""
+    odds, ranked = logits.softmax(-1), logits
+    if options.choice_bias is not None:
+        odds = logits.sigmoid()
+        ranked = odds + options.choice_bias
+    if options.groups > 1:
+        grouped = ranked.unflatten(1, (options.groups, -1))
+        sums = grouped.topk(2).values.sum(2)
+        is_dropped = torch.ones_like(sums).scatter(1, sums.topk(options.top_groups).indices, 0) > 0
+        ranked = grouped.masked_fill(is_dropped[:, :, None], -math.inf).flatten(1)
+    choices = ranked.topk(top_k).indices
+    shares = odds.gather(1, choices)
+    if normalize:
+        shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
+    return choices, shares if options.scales is None else shares * options.scales[choices]

@@ -3,6 +3,9 @@
 A program takes one tile and one KV head. A tile's rows are (token, head of the group) pairs laid
 end to end, so a key is read once for the whole group, whatever the group's size. Which tiles share
 or split their keys is data, so a model has three kernels: short tiles, long tiles and the merge.
+
+With a latent, a key is `REST` elements and then its own value. The value's part is read once, and
+the rest is a product of its own, since a block's width must be a power of two.
 """
 
 import math
@@ -14,6 +17,7 @@ from torch import Tensor
 
 from kvrelay_kernels import tiles as layout
 from kvrelay_kernels.batch import RaggedBatch
+from kvrelay_kernels.options import USUAL_ATTENTION, AttentionOptions
 from kvrelay_kernels.tiles import LONG_TILE_ROWS, SHORT_TILE_ROWS
 from kvrelay_kernels.triton_ops.expand_kv import for_long_tiles
 from kvrelay_kernels.triton_ops.kv_format import decode, for_kernels
@@ -28,6 +32,7 @@ RANGE_FIELDS = tl.constexpr(layout.RANGE_FIELDS)
 WHOLE = tl.constexpr(layout.WHOLE)
 # Finite, so that a row whose keys are all masked gives zeros and not NaN.
 NO_SCORE = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -67,6 +72,7 @@ def _accumulate(
     total: tl.tensor,
     weighted: tl.tensor,
     query: tl.tensor,
+    query_rest: tl.tensor,
     position: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -80,6 +86,7 @@ def _accumulate(
     KEYS: tl.constexpr,
     SLOT_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    REST: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Adds keys to a running softmax. Unless masked, they fill whole blocks before every row."""
     lanes, dims = tl.arange(0, KEYS), tl.arange(0, query.shape[1])[None, :]
@@ -97,10 +104,19 @@ def _accumulate(
         is_read = dims < HEAD_DIM
         if IS_MASKED:
             is_read &= key_position[:, None] < end
-        key = decode(tl.load(keys + first + offsets, mask=is_read, other=0), query.dtype)
-        value = decode(tl.load(values + first + offsets, mask=is_read, other=0), query.dtype)
+        key = decode(tl.load(keys + REST + first + offsets, mask=is_read, other=0), query.dtype)
+        if REST:
+            value = key
+        else:
+            value = decode(tl.load(values + first + offsets, mask=is_read, other=0), query.dtype)
 
         scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+        if REST:
+            rest_dims = tl.arange(0, query_rest.shape[1])[None, :]
+            starts = first + lanes[:, None] * (SLOT_SIZE if PAGE_SIZE % KEYS == 0 else 0)
+            is_rest_read = (rest_dims < REST) & (key_position[:, None] < end)
+            rest = decode(tl.load(keys + starts + rest_dims, mask=is_rest_read, other=0), key.dtype)
+            scores = tl.dot(query_rest, tl.trans(rest), scores, input_precision="ieee")
         if IS_MASKED:
             last_seen = tl.minimum(position, end - 1)
             scores = tl.where(key_position[None, :] <= last_seen[:, None], scores, -float("inf"))
@@ -133,6 +149,7 @@ def _attend(
     partials: tl.tensor,
     log_sums: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
@@ -143,6 +160,8 @@ def _attend(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIMS: tl.constexpr,
+    REST: tl.constexpr,
+    REST_DIMS: tl.constexpr,
 ) -> None:
     # The grid has one axis, because CUDA's other two end at 65,535 and a step may have more tiles.
     kv_head, part = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS % PARTS
@@ -162,8 +181,13 @@ def _attend(
         position = tl.load(positions + token)  # a shared tile's tokens each have their own window
         begin += tl.maximum(tl.min(position) - WINDOW + 1 - begin, 0) // KEYS * KEYS
     dims = tl.arange(0, DIMS)[None, :]
-    offsets = (token * (KV_HEADS * GROUP) + head)[:, None] * HEAD_DIM + dims
-    query = tl.load(queries + offsets, mask=is_real[:, None] & (dims < HEAD_DIM), other=0.0)
+    starts = queries + (token * (KV_HEADS * GROUP) + head)[:, None] * (REST + HEAD_DIM)
+    query = tl.load(starts + REST + dims, mask=is_real[:, None] & (dims < HEAD_DIM), other=0.0)
+    query_rest = None
+    if REST:
+        rest_dims = tl.arange(0, REST_DIMS)[None, :]
+        is_read = is_real[:, None] & (rest_dims < REST)
+        query_rest = tl.load(starts + rest_dims, mask=is_read, other=0.0)
 
     peak = tl.full([ROWS], NO_SCORE, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
@@ -180,8 +204,9 @@ def _attend(
             total,
             weighted,
             query,
+            query_rest,
             position,
-            keys + kv_head * HEAD_DIM,
+            keys + kv_head * (REST + HEAD_DIM),
             values + kv_head * HEAD_DIM,
             page_table,
             begin,
@@ -191,8 +216,9 @@ def _attend(
             WINDOW,
             PAGE_SIZE,
             KEYS,
-            KV_HEADS * HEAD_DIM,
+            KV_HEADS * (REST + HEAD_DIM),
             HEAD_DIM,
+            REST,
         )
         begin = stop
 
@@ -206,6 +232,8 @@ def _attend(
     row_mask = is_real[:, None] & (dims < HEAD_DIM)
     if partial == WHOLE:
         index = token * (KV_HEADS * GROUP) + head
+        if sinks is not None:
+            weighted *= (total / (total + tl.exp2(tl.load(sinks + head) * LOG2_E - peak)))[:, None]
         tl.store(out + index[:, None] * HEAD_DIM + dims, weighted, mask=row_mask)
     else:
         index = (tl.load(partial_starts + token) + partial).to(tl.int64) * (KV_HEADS * GROUP) + head
@@ -219,6 +247,7 @@ def _merge_splits(
     partials: tl.tensor,
     log_sums: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor,
     SPLITS: tl.constexpr,
     HEADS_BLOCK: tl.constexpr,
     HEADS: tl.constexpr,
@@ -247,6 +276,8 @@ def _merge_splits(
         total = total * decay + tl.sum(weight, axis=0, keep_dims=True)
         merged = merged * decay + tl.sum(partial * weight, axis=0, keep_dims=True)
         peak = new_peak
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head, mask=head < HEADS, other=0.0) * LOG2_E - peak)
     target = out + (token * HEADS + head) * HEAD_DIM + dims
     tl.store(target, merged / total, mask=(head < HEADS) & (dims < HEAD_DIM))
 
@@ -257,15 +288,19 @@ def paged_attention(
     batch: RaggedBatch,
     window: int | None,
     tunings: Tunings | None = None,
+    *,
+    options: AttentionOptions = USUAL_ATTENTION,
 ) -> Tensor:
     """`tunings` stands in for this GPU's row of the tile table."""
-    num_tokens, heads, head_dim = queries.shape
+    num_tokens, heads, key_dim = queries.shape
+    head_dim = options.value_dim or key_dim
     _, _, page_size, kv_heads, _ = kv.shape
     tunings = tunings or tunings_for(queries.element_size(), head_dim)
     sizes = {"HEAD_DIM": head_dim, "DIMS": max(16, triton.next_power_of_2(head_dim))}
-    out = torch.empty_like(queries)
+    out = queries.new_empty(num_tokens, heads, head_dim)
     log_sums = out.new_empty(batch.max_partials, heads, dtype=torch.float32)
-    results = batch.partial_starts, log_sums.new_empty(*log_sums.shape, head_dim), log_sums, out
+    partials = log_sums.new_empty(*log_sums.shape, head_dim)
+    results = batch.partial_starts, partials, log_sums, out, options.sinks
     for tiles, ranges, rows, tuning in (
         (batch.long_tiles, batch.long_ranges, LONG_TILE_ROWS, tunings.long),
         (batch.short_tiles, batch.short_ranges, SHORT_TILE_ROWS, tunings.short),
@@ -276,14 +311,15 @@ def paged_attention(
         source, pages = for_long_tiles(kv, batch, queries.dtype) if is_long else (kv, batch.pages)
         _attend[(len(tiles) * tuning.parts * kv_heads,)](
             queries,
-            *for_kernels(source),
+            for_kernels(source)[0],
+            for_kernels(source)[-1],
             pages,
             tiles,
             ranges,
             batch.members,
             batch.positions,
             *results,
-            SCALE=math.log2(math.e) / math.sqrt(head_dim),
+            SCALE=math.log2(math.e) * (options.scale or key_dim**-0.5),
             WINDOW=window,
             PAGE_SIZE=page_size,
             KEYS=tuning.keys,
@@ -291,6 +327,8 @@ def paged_attention(
             PARTS=tuning.parts,
             GROUP=heads // kv_heads,
             KV_HEADS=kv_heads,
+            REST=key_dim - head_dim,
+            REST_DIMS=max(16, triton.next_power_of_2(key_dim - head_dim)),
             num_warps=tuning.warps,
             num_stages=tuning.stages,
             enable_fp_fusion=True,

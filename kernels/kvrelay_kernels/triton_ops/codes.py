@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
-from kvrelay_kernels.matrix import INT4_MIDDLE
+from kvrelay_kernels.matrix import INT4_MIDDLE, INT8_MIDDLE
+from kvrelay_kernels.triton_ops.kv_format import decode
 
-MIDDLE = tl.constexpr(INT4_MIDDLE)
+MIDDLE, BYTE_MIDDLE = tl.constexpr(INT4_MIDDLE), tl.constexpr(INT8_MIDDLE)
 BOTH_HALVES = tl.constexpr(0x10001)  # words are read two at a time
 
 
@@ -24,12 +25,15 @@ def _as_halves(
 ) -> tl.tensor:
     """A field's codes as 16-bit floats, made two at a time from bits, since conversions are slow.
 
-    An int4 code becomes the low end of a mantissa. A float keeps its own exponent's bias.
+    An integer's code becomes the low end of a mantissa. A float keeps its own exponent's bias.
     """
     MANTISSA: tl.constexpr = HALF.fp_mantissa_width
-    lead: tl.constexpr = (HALF.exponent_bias + MANTISSA) << MANTISSA if FORMAT == "int4" else 0
+    IS_INTEGER: tl.constexpr = FORMAT == "int4" or FORMAT == "int8"
+    lead: tl.constexpr = (HALF.exponent_bias + MANTISSA) << MANTISSA if IS_INTEGER else 0
     if FORMAT == "int4":
         both = _move(words, 4 * FIELD, 0, 4)
+    elif FORMAT == "int8":  # Its scales are float32, so this is float16, which has the room.
+        both = _move(words, 8 * FIELD, 0, 8)
     elif FORMAT == "fp8":
         both = _move(words, 8 * FIELD + 7, 15, 1) | _move(words, 8 * FIELD, MANTISSA - 3, 7)
     else:
@@ -47,6 +51,8 @@ def dequantize(
     codes = _as_halves(words.to(tl.uint32, bitcast=True), FIELD, FORMAT, HALF)
     if FORMAT == "int4":
         codes -= zero.to(HALF) + (1 << HALF.fp_mantissa_width)
+    elif FORMAT == "int8":
+        codes -= BYTE_MIDDLE + (1 << HALF.fp_mantissa_width)
     else:
         codes *= 2.0 ** (HALF.exponent_bias - (7 if FORMAT == "fp8" else 1))
     return codes.to(scale.dtype) * scale
@@ -84,4 +90,6 @@ def float_scale(
         scale = tl.maximum(scale.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
         if tl.bfloat16 == DTYPE:  # float16 has too few exponents
             scale = scale.to(DTYPE)
+    if FORMAT == "nvfp4":
+        scale = decode(scale, DTYPE)
     return scale

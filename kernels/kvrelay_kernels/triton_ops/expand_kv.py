@@ -70,7 +70,7 @@ def for_long_tiles(kv: Tensor, batch: RaggedBatch, dtype: torch.dtype) -> tuple[
     converts_once = target is not None and target.arch // 10 in (9, 10, 11)
     entries, page_elements = len(batch.pages), kv.shape[2:].numel()
     fits = 2 * entries * page_elements * dtype.itemsize <= MAX_SCRATCH_BYTES
-    if kv.dtype != torch.float8_e4m3fn or converts_once or not fits:
+    if kv.dtype != torch.float8_e4m3fn or converts_once or not fits or len(kv) == 1:
         return kv, batch.pages
 
     expanded = kv.new_empty(2, entries, *kv.shape[2:], dtype=dtype)

@@ -1,7 +1,8 @@
 """A quantized product for many rows: the weights are expanded once, and cuBLAS multiplies them.
 
 The fused GEMM dequantizes each weight again for every tile of rows. Both ways round a weight to the
-same value, so they differ only in the order of their sums.
+same value, so they differ only in the order of their sums. nvfp4 is the exception: the
+fused GEMM applies its factors to the sums, and so rounds no weight.
 """
 
 import torch
@@ -24,6 +25,7 @@ def _expand_weights(
     scales: tl.tensor,
     zeros: tl.tensor,
     bases: tl.tensor,
+    factors: tl.tensor,
     scratch: tl.tensor,
     first_output: tl.tensor,
     FORMAT: tl.constexpr,
@@ -34,7 +36,7 @@ def _expand_weights(
 ) -> None:
     """A program expands one step of inputs for a block of outputs. `scratch` is [slab, INPUTS]."""
     DTYPE: tl.constexpr = scratch.dtype.element_ty
-    FIELDS: tl.constexpr = 2 if FORMAT == "fp8" else 4
+    FIELDS: tl.constexpr = 2 if FORMAT == "fp8" or FORMAT == "int8" else 4
     step, rows = tl.program_id(0), tl.program_id(1) * OUTPUTS_BLOCK + tl.arange(0, OUTPUTS_BLOCK)
     is_real = first_output + rows < OUTPUTS
     outputs = tl.minimum(first_output + rows, OUTPUTS - 1)
@@ -48,6 +50,8 @@ def _expand_weights(
         scale, zero = load_group(scales, zeros, base, group, outputs, OUTPUTS)
         scale = float_scale(scale, base, outputs, FORMAT, DTYPE)
         weights = dequantize(words, scale[:, None], zero[:, None], part % FIELDS, FORMAT)
+        if factors is not None:
+            weights = weights.to(tl.float32) * tl.load(factors + outputs)[:, None]
         inputs = start + tl.arange(0, WORDS)[None, :]
         mask = is_real[:, None] & (inputs < INPUTS)
         tl.store(scratch + rows[:, None] * INPUTS + inputs, weights.to(DTYPE), mask=mask)
@@ -70,6 +74,7 @@ def expanded_matmul(x: Tensor, matrix: PackedWeight) -> Tensor:
             matrix.scales,
             matrix.zeros,
             matrix.bases,
+            matrix.factors,
             slab,
             first,
             FORMAT=matrix.format,

@@ -77,6 +77,8 @@ def _gemm(
     scales: tl.tensor,
     zeros: tl.tensor,
     bases: tl.tensor,
+    factors: tl.tensor,
+    bias: tl.tensor,
     pairs: tl.tensor,
     counts: tl.tensor,
     shares: tl.tensor,
@@ -127,7 +129,7 @@ def _gemm(
             total = tl.dot(weights, activations, total, input_precision="ieee")
     else:
         DTYPE: tl.constexpr = x.dtype.element_ty
-        FIELDS: tl.constexpr = 2 if FORMAT == "fp8" else 4
+        FIELDS: tl.constexpr = 2 if FORMAT == "fp8" or FORMAT == "int8" else 4
         BLOCKS: tl.constexpr = STEP // (FIELDS * WORDS)  # in a step
         GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
         RUN: tl.constexpr = min(GROUP & -GROUP, STEP)  # inputs that are sure to share a group
@@ -154,6 +156,11 @@ def _gemm(
                 activations = tl.load(x_rows + inputs, mask=mask, other=0.0)
                 total = tl.dot(weights.to(DTYPE), activations, total, input_precision="ieee")
 
+    if factors is not None:
+        total *= tl.load(factors + expert * OUTPUTS + outputs)[:, None]
+    if bias is not None:
+        added = tl.load(bias + expert * OUTPUTS + outputs).to(tl.float32)
+        total += tl.where(split == 0, added, 0.0)[:, None]
     if shares is not None:
         total *= tl.load(shares + rows, mask=is_real, other=0.0)[None, :]
     targets = (split * num_rows + rows).to(tl.int64)[None, :] * OUTPUTS + stored[:, None]
@@ -178,11 +185,17 @@ def _sum_parts(
 
 
 def gemm(
-    x: Tensor, matrix: PackedWeight, routes: Routes | None = None, *, mix: bool = False
+    x: Tensor,
+    matrix: PackedWeight,
+    routes: Routes | None = None,
+    *,
+    mix: bool = False,
+    bias: Tensor | None = None,
 ) -> Tensor:
     """With `routes`, gives a row for each pair, from `x`'s row for that pair or for its token.
 
-    `mix` then sums each token's pairs by their shares. Launches depend on shapes alone.
+    `bias` is `[experts, outputs]`. `mix` then sums each token's pairs by their shares. Launches
+    depend on shapes alone.
     """
     matrix.check(x)
     experts, outputs, inputs = matrix.shape
@@ -204,6 +217,8 @@ def gemm(
         matrix.scales,
         matrix.zeros,
         matrix.bases,
+        matrix.factors,
+        bias,
         routes and routes.pairs,
         routes and routes.counts,
         routes.shares if routes and mix else None,

@@ -33,7 +33,7 @@ def _copy_pages(
 
 
 def _copy(pool: Tensor, pages: Tensor, data: Tensor, *, into_pool: bool) -> None:
-    planes, plane_size, block = 2 * len(pool), math.prod(pool.shape[3:]), 4096
+    planes, plane_size, block = math.prod(pool.shape[:2]), math.prod(pool.shape[3:]), 4096
     pool, data = for_kernels(pool), for_kernels(data)
     _copy_pages[len(pages), planes, triton.cdiv(plane_size, block)](
         pool, pages, data, pool.shape[2], into_pool, planes, plane_size, block

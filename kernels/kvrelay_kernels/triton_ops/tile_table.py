@@ -31,15 +31,17 @@ TABLE = {
     (OTHER, 2, 64): Tunings(Tuning(64, 4, 3), Tuning(64, 8, 3)),
     (OTHER, 2, 128): Tunings(Tuning(64, 4, 2), Tuning(32, 8, 3)),
     (OTHER, 2, 256): Tunings(Tuning(32, 4, 2), Tuning(16, 8, 2)),
+    (OTHER, 2, 512): Tunings(Tuning(16, 4, 2), Tuning(16, 8, 2, parts=4)),
     (OTHER, 4, 64): Tunings(Tuning(32, 4, 3), Tuning(32, 8, 2)),
     (OTHER, 4, 128): Tunings(Tuning(32, 4, 2), Tuning(16, 8, 2)),
     (OTHER, 4, 256): Tunings(Tuning(16, 4, 2), Tuning(16, 4, 1, parts=4)),
+    (OTHER, 4, 512): Tunings(Tuning(16, 4, 1), Tuning(16, 4, 1, parts=8)),
 }
 
 
 def table_key(element_bytes: int, head_dim: int) -> tuple[int, int, int]:
     target = current_target()  # None in the interpreter
-    size = next((size for size in (64, 128) if head_dim <= size), 256)
+    size = next((size for size in (64, 128, 256) if head_dim <= size), 512)
     return target.arch if target else OTHER, element_bytes, size
 
 
@@ -58,5 +60,6 @@ def tunings_for(element_bytes: int, head_dim: int) -> Tunings:
     key = table_key(element_bytes, head_dim)
     tunings = TABLE.get(key) or TABLE[OTHER, *key[1:]]
     if element_bytes == 4 and has_tensor_memory():  # Programs of 32 rows keep all of float32.
-        return tunings._replace(long=tunings.long._replace(warps=4, parts=4))
+        long = tunings.long._replace(warps=4, parts=max(4, tunings.long.parts))
+        return tunings._replace(long=long)
     return tunings

@@ -50,7 +50,12 @@ def run_gateway_role(
     import_transformers_without_torch()
     revision = _revision_to_fetch(model, cluster, join, credentials, lambda _: True)
     folder, config = prepare_model(
-        model, options.max_model_len, with_weights=False, revision=revision
+        model,
+        options.max_model_len,
+        with_weights=False,
+        revision=revision,
+        hf_overrides=cluster.hf_overrides,
+        model_impl=cluster.model_impl,
     )
     spec = GatewaySpec(
         name=options.served_model_name or model,
@@ -86,7 +91,8 @@ def run_worker_role(
     spec = prepare_worker(role, model, max_model_len, options, decode, alone)
     commit = commit_of(model, spec.folder)
     origin = HubOrigin(model, cluster.revision, label, commit) if commit else None
-    spec = replace(spec, listen=listen, credentials=credentials, origin=origin)
+    # `alone` only sized the memory. Other ranks decode the spec, and would refuse its counts.
+    spec = replace(spec, cluster=cluster, listen=listen, credentials=credentials, origin=origin)
     # In containers, the pid and even the host name repeat from one worker to the next.
     _run(f"{role}-{secrets.token_hex(4)}", spec, join)
 

@@ -98,10 +98,9 @@ def serve(
 def _print_plan(worker: WorkerSpec) -> None:
     devices = plan_memory(worker)
     # A worker makes these checks as it starts. They import torch, which a real launcher avoids.
-    from kvrelay.weights.shard import Shard
-    from kvrelay.worker.startup import choose_hardware
+    from kvrelay.worker.startup import check_options, choose_hardware
 
-    Shard(0, worker.options.tensor_parallel_size).kv_heads(worker.model)
+    check_options(worker)
     _, dtype, kernels = choose_hardware(worker)
     print(f"{dtype}, {kernels} kernels, pages of {worker.options.page_size} tokens")
     print(format_plan(devices))

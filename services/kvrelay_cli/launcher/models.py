@@ -2,14 +2,23 @@
 
 import logging
 from pathlib import Path
+from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from kvrelay.config.model import ModelInfo, read_json
 from kvrelay.config.worker import DraftSpec, WorkerSpec
 from kvrelay.errors import StartupError
 from kvrelay.models.registry import read_model_info
-from kvrelay.options import BY_DEVICE, GPU_PAGE_SIZE, ClusterOptions, DecodeOptions, EngineOptions
+from kvrelay.options import (
+    BY_DEVICE,
+    GPU_PAGE_SIZE,
+    ClusterOptions,
+    DecodeOptions,
+    EngineOptions,
+    ModelImpl,
+)
 from kvrelay.protocol.messages import Role
 from kvrelay.weights.hub import commit_of, fetch_model, is_folder
 from kvrelay_cli.launcher.gpu_assignment import visible_gpus
@@ -21,14 +30,20 @@ ONE_DECODE_WORKER = ClusterOptions(prefill=0)
 
 
 def prepare_model(
-    model: str, max_model_len: int | None, *, with_weights: bool, revision: str | None = None
+    model: str,
+    max_model_len: int | None,
+    *,
+    with_weights: bool,
+    revision: str | None = None,
+    hf_overrides: str | None = None,
+    model_impl: ModelImpl = "auto",
 ) -> tuple[str, ModelInfo]:
     """The config comes first, so that an unsupported model costs no download of weights."""
     if revision and is_folder(model):
         logger.info("--revision is not needed: %s is a folder", model)
     folder = fetch_model(model, with_weights=False, revision=revision)
     logger.info("reading the config")
-    config = read_model_info(folder)
+    config = read_model_info(folder, _overrides(hf_overrides), model_impl)
     if (length := max_model_len or config.context_length) > config.context_length:
         raise StartupError(
             f"--max-model-len {length} is more than the model's {config.context_length} positions"
@@ -36,6 +51,13 @@ def prepare_model(
     if with_weights:
         folder = fetch_model(model, with_weights=True, revision=commit_of(model, folder))
     return str(folder), replace(config, context_length=length)
+
+
+def _overrides(text: str | None) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(text or "{}", type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise StartupError(f"--hf-overrides must be a JSON object: {error}") from error
 
 
 def prepare_draft(
@@ -71,7 +93,14 @@ def describe_worker(
 ) -> WorkerSpec:
     """Reads the configs, and downloads no weights."""
     revision = cluster.revision
-    folder, config = prepare_model(model, max_model_len, with_weights=False, revision=revision)
+    folder, config = prepare_model(
+        model,
+        max_model_len,
+        with_weights=False,
+        revision=revision,
+        hf_overrides=cluster.hf_overrides,
+        model_impl=cluster.model_impl,
+    )
     if engine.page_size == BY_DEVICE:
         page_size = GPU_PAGE_SIZE if visible_gpus(engine) else EngineOptions().page_size
         engine = replace(engine, page_size=page_size)

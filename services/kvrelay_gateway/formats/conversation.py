@@ -8,7 +8,9 @@ import json
 import logging
 import re
 from itertools import count
+from typing import TypeVar
 
+from kvrelay.errors import StartupError
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.formats.calls.arguments import JsonArguments
 from kvrelay_gateway.formats.calls.format import CallFormat
@@ -18,6 +20,8 @@ from kvrelay_gateway.formats.reasoning import THINK, Thinking
 from kvrelay_gateway.formats.tokenizer import ModelTokenizer
 
 logger = logging.getLogger(__name__)
+
+F = TypeVar("F")
 
 TAIL_TOKENS = 16  # of a prompt, in which a template opens or closes a thought
 INSTRUCTIONS = "You can call these functions:\n{tools}\n\nWrite each call like this:\n{call}"
@@ -38,11 +42,15 @@ _SAMPLE_TURNS: list[Json] = [
 
 
 class ChatFormat:
-    def __init__(self, tokenizer: ModelTokenizer) -> None:
+    def __init__(
+        self, tokenizer: ModelTokenizer, calls: str | None = None, reasoning: str | None = None
+    ) -> None:
+        """`calls` and `reasoning` name formats to take in place of the template's."""
         self._tokenizer = tokenizer
         template = tokenizer.template
         self.takes_effort = "reasoning_effort" in template
         own_reasoning = next((x for x in REASONING_FORMATS.values() if x.sign in template), None)
+        own_reasoning = _named(REASONING_FORMATS, reasoning, "--reasoning-parser") or own_reasoning
         self._can_think, self.reasoning = bool(own_reasoning), own_reasoning or THINK
 
         # Templates that cannot show these refuse them, or leave them out without a word.
@@ -54,7 +62,11 @@ class ChatFormat:
         with_tools = self._render(_SAMPLE_TURNS[:1], _SAMPLE_TOOLS)
         with_calls = self._render(_SAMPLE_TURNS, _SAMPLE_TOOLS)
         own = _find_call_format(template, with_calls)
-        self._has_own_calls, self.calls = bool(own), own or hermes.CALLS
+        chosen = _named(CALL_FORMATS, calls, "--tool-call-parser")
+        self._has_own_calls, self.calls = bool(chosen or own), chosen or own or hermes.CALLS
+        if chosen and not (_is_whole(with_calls) or isinstance(chosen.arguments, JsonArguments)):
+            raise StartupError(f"--tool-call-parser {calls} needs a template that shows its calls")
+        own = chosen or own
         self._shows_tools = bool(own) and "DESCRIBED" in with_tools
         self._shows_calls = bool(own) and "PASSED" in with_calls
         turns = _SAMPLE_TURNS if self._shows_calls else self._with_written_calls(_SAMPLE_TURNS)
@@ -146,9 +158,19 @@ class ChatFormat:
             return ""
 
 
+def _named(formats: dict[str, F], name: str | None, flag: str) -> F | None:
+    if name and name not in formats:
+        raise StartupError(f"{flag} {name} is not one of {', '.join(formats)}")
+    return formats.get(name or "")
+
+
+def _is_whole(with_calls: str) -> bool:
+    return "DESCRIBED" in with_calls and "PASSED" in with_calls
+
+
 def _find_call_format(template: str, with_calls: str) -> CallFormat | None:
     """What a template does not show we must write, and we write arguments only as JSON."""
-    is_whole = "DESCRIBED" in with_calls and "PASSED" in with_calls
+    is_whole = _is_whole(with_calls)
     for format in CALL_FORMATS.values():
         if re.search(format.sign, with_calls if "PASSED" in with_calls else template):
             return format if is_whole or isinstance(format.arguments, JsonArguments) else None

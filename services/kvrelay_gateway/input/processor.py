@@ -21,6 +21,7 @@ from kvrelay_gateway import limits
 from kvrelay_gateway.cluster.jobs import ServedModel
 from kvrelay_gateway.errors import ApiError, bad_field, renaming_fields, too_long
 from kvrelay_gateway.formats.calls.parser import CallRules
+from kvrelay_gateway.formats.conversation import ChatFormat
 from kvrelay_gateway.formats.reasoning import THINK, ReasoningFormat, Thinking
 from kvrelay_gateway.formats.tokenizer import ModelTokenizer
 from kvrelay_gateway.input.images.reader import ImageReader
@@ -108,7 +109,8 @@ class InputProcessor:
     ) -> None:
         self.name, self.config, self.tokenizer, self.options = name, config, tokenizer, options
         self.images = ImageReader(tokenizer.processor, options)
-        self.prompts = PromptReader(config, tokenizer, self.images)
+        chat_format = ChatFormat(tokenizer, options.tool_call_parser, options.reasoning_parser)
+        self.prompts = PromptReader(config, tokenizer, self.images, chat_format)
         self._eos = end_tokens(config, tokenizer.eos_token)
 
     def check_model(self, name: str | None) -> None:

@@ -57,9 +57,15 @@ def _pack_checked(field: str, tokens: Collection[int], vocab_size: int) -> Token
 
 
 class PromptReader:
-    def __init__(self, config: ModelInfo, tokenizer: ModelTokenizer, images: ImageReader) -> None:
+    def __init__(
+        self,
+        config: ModelInfo,
+        tokenizer: ModelTokenizer,
+        images: ImageReader,
+        chat_format: ChatFormat,
+    ) -> None:
         self._config, self._tokenizer, self._images = config, tokenizer, images
-        self.chat_format = ChatFormat(tokenizer)
+        self.chat_format = chat_format
 
     def read(self, request: Request, scope: Hashable) -> list[Prompt]:
         """`scope` is equal for requests that may share decoded images."""

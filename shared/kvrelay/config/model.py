@@ -1,5 +1,6 @@
 """All that the gateway, the launcher and the scheduler know of a model."""
 
+import json
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,25 @@ class Rope(Struct, frozen=True):
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     original_max_position_embeddings: int = 8192
+    partial_rotary_factor: float = 1.0
+    # The rest are YaRN's and LongRoPE's, under transformers' names.
+    attention_factor: float | None = None
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+    truncate: bool = True
+    short_factor: tuple[float, ...] = ()
+    long_factor: tuple[float, ...] = ()
+
+    def rotated_elements(self, head_dim: int) -> int:
+        return int(head_dim * self.partial_rotary_factor + 1e-6)
+
+    def is_stretched(self, context_length: int) -> bool:
+        """Says whether LongRoPE takes its angles for long sequences."""
+        return (
+            self.rope_type == "longrope" and context_length > self.original_max_position_embeddings
+        )
 
 
 class MoeConfig(Struct, frozen=True):
@@ -28,6 +48,10 @@ class MoeConfig(Struct, frozen=True):
     width: int  # of each expert's MLP
     normalize: bool  # whether the chosen experts' shares add up to 1
     layers: tuple[int, ...]  # the others are dense
+    shared_width: int = 0  # of an MLP that every token passes through too
+    groups: int = 1  # `ExpertOptions` explains these
+    top_groups: int = 1
+    scale: float = 1.0
 
 
 class ModelInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -52,10 +76,24 @@ class ModelInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
     prefix: str = "model"  # of the language model's tensors
     moe: MoeConfig | None = None
     scheme: QuantizationConfig | None = None  # of a quantized checkpoint
+    windows: tuple[int | None, ...] = ()  # of each layer, if any slides
+    sliding_rope: Rope | None = None  # if sliding layers have their own
+    groups: tuple[CacheGroup, ...] = ()  # by default one, of all the layers
+    other_parameters: int = 0  # of matrices that the fields above do not imply
+    is_native: bool = True  # or else it runs on transformers' modules
+
+    def window(self, layer: int) -> int | None:
+        return self.windows[layer] if self.windows else None
+
+    def of_group(self, index: int) -> "ModelInfo":
+        """Returns itself, but with the heads of one cache group. Its own are the first group's."""
+        group = self.cache_groups[index]
+        return msgspec.structs.replace(self, num_kv_heads=group.kv_heads, head_dim=group.head_dim)
 
     @property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
-        return (CacheGroup(tuple(range(self.num_layers)), self.num_kv_heads, self.head_dim),)
+        usual = CacheGroup(tuple(range(self.num_layers)), self.num_kv_heads, self.head_dim)
+        return self.groups or (usual,)
 
     @property
     def kv_elements_per_token(self) -> int:
@@ -95,29 +133,44 @@ class ModelInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
         """Estimates, before loading, what all ranks together will hold."""
         scheme = self.scheme_with(quantization)
         each = scheme.bytes_per_weight if scheme else element_bytes
-        layers = int(self._layer_parameters(all_experts=True) * each)
-        return self._table_parameters * element_bytes + layers
+        packed = self._layer_parameters(all_experts=True)
+        if scheme and scheme.is_for_experts and (moe := self.moe):
+            packed = 3 * self.hidden_size * moe.width * moe.experts * len(moe.layers)
+        return (self.num_parameters - packed) * element_bytes + int(packed * each)
 
     def digest(self) -> str:
-        """Hashes all but the context's length, which is a limit and changes no KV."""
+        """It leaves out the context's length, which changes KV only through LongRoPE's angles."""
         unlimited = msgspec.structs.replace(self, context_length=0)
-        return sha256(msgspec.json.encode(unlimited)).hexdigest()[:16]
+        is_stretched = self.rope.is_stretched(self.context_length)
+        return sha256(msgspec.json.encode([unlimited, is_stretched])).hexdigest()[:16]
 
     @property
     def _table_parameters(self) -> int:
         return self.hidden_size * self.vocab_size * (1 if self.tied_embeddings else 2)
 
     def _layer_parameters(self, all_experts: bool) -> int:
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_dim
+        attention = sum(
+            2 * len(group.layers) * (self.num_heads + group.kv_heads) * group.head_dim
+            for group in self.cache_groups
+            if group.halves == 2
+        )
         widths = [self.intermediate_size] * self.num_layers
         if moe := self.moe:
             for layer in moe.layers:
                 widths[layer] = moe.width * (moe.experts if all_experts else moe.top_k)
-        return self.hidden_size * (self.num_layers * attention + 3 * sum(widths))
+                widths[layer] += moe.shared_width
+        return self.hidden_size * (attention + 3 * sum(widths)) + self.other_parameters
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return msgspec.json.decode(path.read_text("utf-8-sig"), type=dict[str, Any])
-    except (OSError, ValueError, msgspec.DecodeError) as error:
+        # Python's own parser takes the `Infinity` that Python writes, and msgspec's does not.
+        fields = json.loads(path.read_text("utf-8-sig"), object_hook=_untagged)
+        return msgspec.convert(fields, dict[str, Any])
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
         raise StartupError(f"cannot read {path}: {error}") from error
+
+
+def _untagged(fields: dict[str, Any]) -> object:
+    """transformers now writes such a number as `{"__float__": "Infinity"}`."""
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields

@@ -51,6 +51,8 @@ class Engine(ABC, Generic[S]):
         self._host_memory = HostMemory(runner)
         capacity = runner.capacity
         self.cache = OffloadingCache(capacity.pages, capacity.host_pages, self._host_memory)
+        host = HostMemory(runner, 1) if runner.pools[1:] else None
+        self.windows = runner.new_window_cache(host, host.num_slots if host else 0)
         self.scheduler: Scheduler[S] = Scheduler(
             self.cache,
             step_tokens=capacity.step_tokens,
@@ -58,10 +60,17 @@ class Engine(ABC, Generic[S]):
             on_admit=self._on_admit,
             on_preempt=lambda sequence: self.receiver.cancel(sequence),
             step_tiles=runner.images.step_tiles if runner.images else 1,
+            windows=self.windows,
         )
         self.receiver: KvReceiver[S] = KvReceiver(runner, self.scheduler, link, transfer_timeout)
         self.sender = KvSender(
-            runner, self.cache, link, transfer_timeout, self._on_fetch_end, self._read_offloaded
+            runner,
+            self.cache,
+            link,
+            transfer_timeout,
+            self._on_fetch_end,
+            self._read_offloaded,
+            self.windows,
         )
         self._gateways: set[Peer] = set()
 
@@ -82,6 +91,8 @@ class Engine(ABC, Generic[S]):
                 self.link.send(peer, CacheChanges(self.cache.cached_names(), []))
             case Flush():
                 self.cache.flush()
+                if self.windows:
+                    self.windows.flush()
                 if self.runner.images:
                     self.runner.images.flush()
                 self._report_cache_changes()
@@ -161,7 +172,9 @@ class Engine(ABC, Generic[S]):
 
     def _launch(self, chunks: list[Chunk[S]], sampled: Tensor | None = None) -> Tensor:
         embeddings = self.runner.images.for_step(chunks) if self.runner.images else None
-        hidden = self.runner.run(spans_of(chunks), sampled, embeddings)
+        hidden = self.runner.run(
+            spans_of(chunks), sampled, embeddings, self.scheduler.reserve(chunks)
+        )
         for sequence, _, end in chunks:
             self.scheduler.advance(sequence, end)
         return hidden
@@ -213,9 +226,15 @@ class Engine(ABC, Generic[S]):
             return f"it runs another model: {differences}"
         if fetch.first_page >= len(fetch.names):
             return "no page was asked for"
-        held = self.cache.match(fetch.names)
+        held = self.scheduler.manager.match(fetch.names)
         if fetch.compute and held < len(fetch.names):
             return self._compute(peer, fetch)
+        if self.windows:  # Pages are of use only as far as there is a window to go with them.
+            end = self.windows.match(fetch.names, self.cache.reach(fetch.names))
+            if end <= fetch.first_page:
+                return NO_PAGES
+            self.sender.open(self.sender.accept(peer, fetch, end))
+            return None
         if held <= fetch.first_page and not self.cache.slots(fetch.names[fetch.first_page :]):
             return NO_PAGES
         self.sender.open(self.sender.accept(peer, fetch))

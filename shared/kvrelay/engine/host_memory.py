@@ -1,9 +1,10 @@
-"""The slots of host memory behind `OffloadingCache`.
+"""The slots of host memory behind `OffloadingCache`, or behind `WindowCache`.
 
 Copies are queued on the step loop's stream, like every other use of the pool. So nothing waits for
 them, and a page or a slot may be reused as soon as its copy has been launched.
 """
 
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 
@@ -16,10 +17,12 @@ BATCH_BYTES = 16 * 2**20  # bounds what a copy stages on the device
 
 
 class HostMemory:
-    def __init__(self, runner: ModelRunner) -> None:
-        self._runner = runner
-        self._batch = max(1, BATCH_BYTES // runner.page_bytes)
-        shape = runner.capacity.host_pages, *runner.page_shape
+    def __init__(self, runner: ModelRunner, group: int = 0) -> None:
+        self._runner, self._group = runner, group
+        self._batch = max(1, BATCH_BYTES // runner.group_bytes[group])
+        share = runner.config.cache_groups[group].share
+        self.num_slots = math.ceil(runner.capacity.host_pages * share)
+        shape = self.num_slots, *runner.page_shapes[group]
         self._slots = torch.empty(shape, dtype=runner.pool.dtype, device="cpu")
         if runner.device.type == "cuda" and len(self._slots):
             # Pinned in place: torch's pinned allocator would round the size up to a power of two.
@@ -32,18 +35,18 @@ class HostMemory:
     def save(self, pages: Sequence[int], slots: Sequence[int]) -> None:
         for start in range(0, len(pages), self._batch):
             batch = slice(start, start + self._batch)
-            data = self._runner.read_pages(pages[batch])
+            data = self._runner.read_pages(pages[batch], self._group)
             for rows, run in _runs(slots[batch]):
                 self._slots[run].copy_(data[rows], non_blocking=True)
 
     def load(self, slots: Sequence[int], pages: Sequence[int]) -> None:
         for start in range(0, len(pages), self._batch):
             batch = slice(start, start + self._batch)
-            self._runner.write_pages(pages[batch], self.read(slots[batch]))
+            self._runner.write_pages(pages[batch], self.read(slots[batch]), self._group)
 
     def read(self, slots: Sequence[int]) -> Tensor:
         """Returns the slots' pages, on the device."""
-        data = self._runner.pool.new_empty(len(slots), *self._runner.page_shape)
+        data = self._runner.pool.new_empty(len(slots), *self._slots.shape[1:])
         for rows, run in _runs(slots):
             data[rows].copy_(self._slots[run], non_blocking=True)
         return data

@@ -2,7 +2,8 @@
 
 import itertools
 import logging
-from dataclasses import dataclass
+from array import array
+from dataclasses import dataclass, field
 from typing import Generic
 
 from torch import Tensor
@@ -33,6 +34,9 @@ class _IncomingFetch(Generic[S]):
     sequence: S
     end_page: int
     deadline: float | None = None  # None: just heard from
+    end_written: int = 0  # of the first group's pages
+    window_written: int = 0  # how many pages of the window that follows them
+    uncounted: list[Pages] = field(default_factory=list)
 
     @property
     def peer(self) -> Peer:
@@ -79,7 +83,9 @@ class KvReceiver(Generic[S]):
                     sequence.tenant,
                 )
             id = next(self._ids)
-            self._fetches[source.peer, id] = _IncomingFetch(id, source, sequence, len(names))
+            self._fetches[source.peer, id] = _IncomingFetch(
+                id, source, sequence, len(names), end_written=first_page
+            )
             sequence.is_fetching = True
             fetch = Fetch(id, self._runner.fingerprint, names, first_page, prompt)
             self._link.send(source.peer, fetch)
@@ -90,28 +96,51 @@ class KvReceiver(Generic[S]):
         if not (fetch := self._fetches.get((peer, message.id))):
             return
         sequence, runner = fetch.sequence, self._runner
-        assert sequence.lease is not None
-        first, end = message.first_page, message.first_page + message.count
         if data is None:
             self._fail(fetch, "a frame could not be copied")
             return
-        if (
-            len(data) != message.count * runner.page_bytes
-            or first * sequence.page_size != sequence.num_computed
-            or end > fetch.end_page
-        ):
+        if not (pages := self._destination(fetch, message, len(data))):
             self._fail(fetch, "a frame was not the one expected")
             return
-        pages = data.view(runner.pool.dtype).view(-1, *runner.page_shape)
-        runner.write_pages(sequence.lease.pages[first:end], pages)
-        self._scheduler.advance(sequence, end * sequence.page_size)
-        _count(sequence, fetch.source, message)
-        if end == fetch.end_page:
+        shaped = data.view(runner.pool.dtype).view(-1, *runner.page_shapes[message.group])
+        runner.write_pages(pages, shaped, message.group)
+        end = message.first_page + message.count
+        acknowledged = fetch.end_written + fetch.window_written + message.count
+        if message.group:
+            fetch.window_written += message.count
+        else:
+            fetch.end_written = end
+            fetch.uncounted.append(message)
+        if message.group == len(runner.pools) - 1 and end == fetch.end_written:
+            self._scheduler.advance(sequence, end * sequence.page_size)
+            for frame in fetch.uncounted:
+                _count(sequence, fetch.source, frame)
+            fetch.window_written, fetch.uncounted = 0, []
+        if sequence.num_computed == fetch.end_page * sequence.page_size:
             self._end(fetch)
             self.fetch_next(sequence)
         else:
             fetch.deadline = None
-            self._link.send(peer, Ack(fetch.id, end))
+            self._link.send(peer, Ack(fetch.id, acknowledged))
+
+    def _destination(
+        self, fetch: _IncomingFetch[S], frame: Pages, nbytes: int
+    ) -> "array[int] | None":
+        """Returns the pages that a frame fills, if it is the one that must come next."""
+        sequence, windows, sizes = fetch.sequence, self._scheduler.windows, self._runner.group_bytes
+        assert sequence.lease is not None
+        first, end = frame.first_page, frame.first_page + frame.count
+        if not 0 <= frame.group < len(sizes) or nbytes != frame.count * sizes[frame.group]:
+            return None
+        if not (frame.group and windows and (window := sequence.lease.window)):
+            is_next = first == fetch.end_written and not fetch.window_written
+            return sequence.lease.pages[first:end] if is_next and end <= fetch.end_page else None
+        start = windows.first_page(fetch.end_written * sequence.page_size)
+        expected = max(start, sequence.num_computed // sequence.page_size) + fetch.window_written
+        if first != expected or end > fetch.end_written:
+            return None
+        windows.hold(window, start, end)
+        return window.pages[first:end]
 
     def on_computing(self, peer: Peer, message: Computing) -> None:
         for id in message.ids:
@@ -151,7 +180,10 @@ class KvReceiver(Generic[S]):
         )
         sequence.sources.remove(fetch.source)
         self._end(fetch)
-        self.fetch_next(sequence)
+        if fetch.window_written:  # It has let go of its old window, and has no new one.
+            self._scheduler.preempt(sequence)
+        else:
+            self.fetch_next(sequence)
 
     def _end(self, fetch: _IncomingFetch[S]) -> None:
         del self._fetches[fetch.peer, fetch.id]

@@ -6,19 +6,23 @@
 3. The receiver writes each frame itself and answers `Ack`, which lets the sender send more.
 4. The receiver ends with `EndFetch`, whether it is done, cancelled, preempted or out of patience.
 
+If the model has sliding layers, their pages come last, and only those of the window at the end. The
+receiver can use none of the pages until that has come.
+
 A frame for a fetch that has ended has nowhere to land. A failed fetch is only a cache miss: the
 receiver asks its next source for whatever has not arrived, and in the end computes it.
 """
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.sequence import Sequence
 from kvrelay.kvcache.radix import Lease, RadixCache
+from kvrelay.kvcache.windows import WindowCache, WindowLease
 from kvrelay.protocol.messages import Ack, Computing, Fetch, FetchFailed, Pages, Peer
 from kvrelay.transfer.flow_control import frame_bytes, window_bytes
 from kvrelay.transfer.link import Link
@@ -37,6 +41,8 @@ class OutgoingFetch:
     lease: Lease | None = None  # pins pages from `open` until the last is sent
     deadline: float | None = None  # for the next `Ack`, while any is owed
     has_run_out: bool = False  # the next page is not here, and nobody is computing it
+    names: list[bytes] = field(default_factory=list)  # of the fetch's, as many as will be sent
+    window: WindowLease | None = None  # pins the window at their end
 
 
 class KvSender:
@@ -48,10 +54,11 @@ class KvSender:
         timeout: float,
         on_end: Callable[[OutgoingFetch], None],
         read_spilled: Callable[[list[bytes]], Tensor | None] = lambda _: None,
+        windows: WindowCache | None = None,
     ) -> None:
         """`read_spilled` gives as many of the leading names as host memory has."""
         self._runner, self._cache, self._link = runner, cache, link
-        self._timeout = timeout
+        self._timeout, self._windows = timeout, windows
         self._on_end, self._read_offloaded = on_end, read_spilled
         self._frame_pages = max(1, frame_bytes(runner.device.type) // runner.page_bytes)
         step_pages = runner.capacity.step_tokens // runner.page_size
@@ -62,15 +69,16 @@ class KvSender:
     def __len__(self) -> int:
         return len(self._fetches)
 
-    def accept(self, peer: Peer, fetch: Fetch) -> OutgoingFetch:
-        """Keeps the receiver waiting, but pins nothing until `open`."""
+    def accept(self, peer: Peer, fetch: Fetch, end: int | None = None) -> OutgoingFetch:
+        """Keeps the receiver waiting, but pins nothing until `open`. Pages stop at `end`."""
         self.end(peer, fetch.id)
         export = OutgoingFetch(peer, fetch, sent=fetch.first_page, landed=fetch.first_page)
+        export.names = fetch.names[:end]
         self._fetches[peer, fetch.id] = export
         return export
 
     def open(self, export: OutgoingFetch) -> None:
-        export.lease = self._cache.acquire(export.fetch.names)
+        export.lease = self._cache.acquire(export.names)
 
     def on_landed(self, peer: Peer, message: Ack) -> None:
         export = self._fetches.get((peer, message.id))
@@ -119,8 +127,9 @@ class KvSender:
         """Returns how many pages it sent."""
         if export.lease is None:
             return 0
-        names, first = export.fetch.names, export.sent
+        names, first = export.names, export.sent
         self._cache.follow(export.lease, names)
+        self._pin_window(export)
         cached = (export.sequence.cached_pages or 0) if export.sequence else len(names)
         while export.sent < (limit := min(first + allowance, len(names))):
             span = slice(export.sent, min(export.sent + self._frame_pages, limit))
@@ -136,9 +145,35 @@ class KvSender:
             header = Pages(export.fetch.id, export.sent, len(data), cached)
             self._link.send_pages(export.peer, header, data)
             export.sent += len(data)
-        if export.sent == len(names) or export.has_run_out:
+        is_sent = export.sent >= len(names) and self._send_window(export, first + allowance)
+        if is_sent or export.has_run_out:
+            export.has_run_out |= len(names) < len(export.fetch.names)
             self._unpin(export)
         return export.sent - first
+
+    def _pin_window(self, export: OutgoingFetch) -> None:
+        """It waits while the window is being computed, or while another's is on its way."""
+        windows, names = self._windows, export.names
+        if not windows or export.window:
+            return
+        if windows.match(names, len(names)) < len(names):
+            export.has_run_out = not (export.sequence and export.sequence.lease)
+        elif windows.promise(window := WindowLease(), len(names)):
+            windows.resume(window, names)
+            export.window = window
+
+    def _send_window(self, export: OutgoingFetch, limit: int) -> bool:
+        """Returns whether no more of it is left."""
+        if not (window := export.window):
+            return not self._windows
+        # The receiver has the part of the window that comes before the pages that it asked for.
+        start, end = max(window.first, export.fetch.first_page), len(export.names)
+        while (first := start + export.sent - end) < end and export.sent < limit:
+            pages = window.pages[first : first + min(self._frame_pages, limit - export.sent)]
+            header = Pages(export.fetch.id, first, len(pages), 0, group=1)
+            self._link.send_pages(export.peer, header, self._runner.read_pages(pages, 1))
+            export.sent += len(pages)
+        return first == end
 
     def _fail(self, export: OutgoingFetch, reason: str) -> None:
         self._link.send(export.peer, FetchFailed(export.fetch.id, reason))
@@ -148,3 +183,6 @@ class KvSender:
         if export.lease:
             self._cache.release(export.lease)
             export.lease = None
+        if self._windows and export.window:
+            self._windows.release(export.window)
+            export.window = None

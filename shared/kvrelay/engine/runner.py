@@ -15,6 +15,8 @@ from kvrelay.device import stage, upload
 from kvrelay.engine.graphs import BUCKETS, CPU_BUCKETS, MAX_TRIMMED_TOKENS, Capture, StepGraphs
 from kvrelay.engine.images import Embeddings, ImageEmbeddings
 from kvrelay.engine.scheduler import Chunk, S
+from kvrelay.engine.window_pool import WindowPool
+from kvrelay.kvcache.windows import SlotStore, WindowCache
 from kvrelay.models.base import ForwardBatch, Model
 from kvrelay.models.vision import VisionTower
 from kvrelay.protocol.messages import Capacity, Fingerprint
@@ -54,33 +56,48 @@ class ModelRunner:
         self.page_size = fingerprint.page_size
         self.device = model.device
         heads, kv_heads = width(model.shard.heads(config)), width(model.shard.kv_heads(config))
-        (group,) = config.cache_groups
-        self.pool = model.kernels.new_pool(
-            group.pool_shape(capacity.pages, self.page_size, kv_heads),
-            torch.float8_e4m3fn if fingerprint.kv_dtype == "fp8" else model.dtype,
-            self.device,
-        )
-        self.page_shape = group.page_shape(self.page_size)
-        self.page_bytes = math.prod(self.page_shape) * self.pool.element_size()
+        self.pool = self._new_pool(0)
+        self.page_shapes = [group.page_shape(self.page_size) for group in config.cache_groups]
+        self.page_shape = self.page_shapes[0]
+        self.group_bytes = [math.prod(x) * self.pool.element_size() for x in self.page_shapes]
+        self.page_bytes = sum(self.group_bytes)  # the most that one page's tokens can take
         self._group, self._kv_heads = heads // kv_heads, kv_heads
         self._sms = USUAL_SMS
         if self.device.type == "cuda":
             self._sms = torch.cuda.get_device_properties(self.device).multi_processor_count
+        self._windowed: WindowPool | None = None
+        if config.cache_groups[1:]:
+            pool, heads = self._new_pool(1), width(model.shard.heads(config.of_group(1)))
+            self._windowed = WindowPool(pool, heads // pool.shape[4], self._sms)
         self.max_length = min(config.context_length, capacity.pages * self.page_size)
         self._max_page_ids = capacity.sequences * -(-self.max_length // self.page_size)
         self.images = tower and ImageEmbeddings(tower, model, capacity.step_tokens)
         self._kv_only = kv_only
         self._graphs: StepGraphs | None = None
 
+    @property
+    def pools(self) -> list[Tensor]:
+        """Returns each cache group's."""
+        return [self.pool, self._windowed.pool] if self._windowed else [self.pool]
+
+    def new_window_cache(self, host: SlotStore | None = None, slots: int = 0) -> WindowCache | None:
+        """Returns the bookkeeping for the sliding layers' pool, if there is one."""
+        if not self._windowed:
+            return None
+        group, pages = self.config.cache_groups[1], self._windowed.pool.shape[2]
+        return WindowCache(group, pages, self.page_size, self.capacity.step_tokens, host, slots)
+
     def run(
         self,
         spans: Sequence[Span],
         sampled: Tensor | None = None,
         embeddings: Embeddings | None = None,
+        window_pages: Sequence[Sequence[int]] = (),
     ) -> Tensor:
         """Launches a step. Returns `[tokens, hidden]`, which is valid until the next launch.
 
         `sampled` is the previous step's `[rows]` of tokens, which the spans' placeholders name.
+        `window_pages` are each span's in the sliding layers' pool, if they are not its own pages.
         """
         num_tokens = sum(len(span.tokens) for span in spans)
         graph = self._graphs.find(num_tokens) if self._graphs and not embeddings else None
@@ -96,16 +113,24 @@ class ModelRunner:
         batch = layout.view(inputs)
         if sampled is not None:
             batch.tokens.copy_(resolve_placeholders(batch.tokens, sampled))
-        return (graph.replay_for(packed) if graph else self._forward(batch, embeddings))[
-            :num_tokens
-        ]
+        windowed = None
+        if self._windowed:
+            tables = window_pages or [span.pages for span in spans]
+            spans = [x._replace(pages=pages) for x, pages in zip(spans, tables, strict=True)]
+            windowed = self._windowed.pack(spans, room.num_tokens if room else None)
+        hidden = graph.replay_for(packed) if graph else self._forward(batch, embeddings, windowed)
+        return hidden[:num_tokens]
 
-    def read_pages(self, pages: Sequence[int]) -> Tensor:
+    def read_pages(self, pages: Sequence[int], group: int = 0) -> Tensor:
         """Returns a copy, as `[pages, *page_shape]`."""
-        return self.model.kernels.gather_pages(self.pool, upload(pages, np.int32, self.device))
+        return self.model.kernels.gather_pages(
+            self.pools[group], upload(pages, np.int32, self.device)
+        )
 
-    def write_pages(self, pages: Sequence[int], data: Tensor) -> None:
-        self.model.kernels.scatter_pages(self.pool, upload(pages, np.int32, self.device), data)
+    def write_pages(self, pages: Sequence[int], data: Tensor, group: int = 0) -> None:
+        self.model.kernels.scatter_pages(
+            self.pools[group], upload(pages, np.int32, self.device), data
+        )
 
     def warm_up(self) -> None:
         """Runs every variant of every kernel, so that no request waits for a compile.
@@ -116,7 +141,8 @@ class ModelRunner:
         most = self.capacity.step_tokens if self.device.type == "cuda" else 1
         for spans in self.warm_up_steps(most):
             self.run(spans)
-        self.write_pages([0], self.read_pages([0]))
+        for group in range(len(self.pools)):
+            self.write_pages([0], self.read_pages([0], group), group)
         if self.images and self.device.type == "cuda":
             self.images.warm_up()
 
@@ -128,7 +154,8 @@ class ModelRunner:
             return Span([0] * length, 0, [0] * -(-length // self.page_size))
 
         decodes = [[span(1)] * 2**power for power in range(most_tokens.bit_length())]
-        tail = span(BatchLayout.shortest_long_query(self._group))
+        groups = self._group, self.config.of_group(-1).group_size
+        tail = span(BatchLayout.shortest_long_query(min(groups)))
         steps = [*decodes, [tail], [span(most_tokens)]]
         if self.pool.dtype == torch.float8_e4m3fn:
             # Long tiles use another kernel when a step has too many pages to expand.
@@ -154,9 +181,33 @@ class ModelRunner:
             BatchLayout.for_any_step(num_tokens, sequences, self._group, self._kv_heads, self._sms)
             for num_tokens in sorted({min(bucket, step_tokens) for bucket in buckets})
         ]
-        self._graphs = StepGraphs(
-            self._forward, capture, layouts, self._max_page_ids, self.device, max_trimmed_tokens
-        )
+        if self._windowed:
+            sizes = [each.num_tokens for each in layouts]
+            self._windowed.prepare_graphs(sizes, sequences, self._max_page_ids)
+        try:
+            self._graphs = StepGraphs(
+                self._forward, capture, layouts, self._max_page_ids, self.device, max_trimmed_tokens
+            )
+        finally:
+            if self._windowed:
+                self._windowed.clear_null_page()
 
-    def _forward(self, batch: RaggedBatch, embeddings: Embeddings | None = None) -> Tensor:
-        return self.model.forward(ForwardBatch(batch, self.pool, embeddings, not self._kv_only))
+    def _new_pool(self, index: int) -> Tensor:
+        group, capacity = self.config.cache_groups[index], self.capacity
+        pages = group.pool_pages(capacity.pages, self.page_size, capacity.step_tokens)
+        kv_heads = width(self.model.shard.kv_heads(self.config.of_group(index)))
+        dtype = torch.float8_e4m3fn if self.fingerprint.kv_dtype == "fp8" else self.model.dtype
+        shape = group.pool_shape(pages, self.page_size, kv_heads)
+        return self.model.kernels.new_pool(shape, dtype, self.device)
+
+    def _forward(
+        self,
+        batch: RaggedBatch,
+        embeddings: Embeddings | None = None,
+        windowed: RaggedBatch | None = None,
+    ) -> Tensor:
+        step = ForwardBatch(batch, self.pool, embeddings, not self._kv_only)
+        if self._windowed:
+            windowed = windowed or self._windowed.graph_batch(len(batch.tokens))
+            step = step._replace(windowed=(windowed, self._windowed.pool))
+        return self.model.forward(step)

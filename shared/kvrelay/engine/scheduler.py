@@ -5,6 +5,7 @@ policy is the gateway's job. When a running sequence cannot grow, the tenant wit
 its youngest preempted, which is recomputed later from whichever of its pages are still cached.
 """
 
+from array import array
 from collections import Counter, deque
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
@@ -12,6 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 from kvrelay.engine.sequence import Sequence
 from kvrelay.kvcache.manager import CacheManager
 from kvrelay.kvcache.radix import RadixCache
+from kvrelay.kvcache.windows import WindowCache
 
 S = TypeVar("S", bound=Sequence)
 
@@ -34,10 +36,11 @@ class Scheduler(Generic[S]):
         on_admit: Callable[[S], None],
         on_preempt: Callable[[S], None],
         step_tiles: int = 1,
+        windows: WindowCache | None = None,
     ) -> None:
         """A step runs at most `step_tokens` tokens, and begins at most `step_tiles` image tiles."""
-        self.cache = cache
-        self._manager = CacheManager(cache)
+        self.cache, self.windows = cache, windows
+        self.manager = CacheManager(cache, windows)
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # oldest first
         self._step_tokens, self._step_tiles = step_tokens, step_tiles
@@ -58,12 +61,16 @@ class Scheduler(Generic[S]):
             self.waiting.remove(sequence)
             return
         self.advance(sequence, sequence.num_computed)
-        self._manager.free(sequence.lease)
+        self.manager.free(sequence.lease)
         sequence.lease, sequence.num_computed = None, 0
         self.running.remove(sequence)
 
     def plan(self) -> list[Chunk[S]]:
-        """Returns the next step. The caller launches it, then calls `advance` for each chunk."""
+        """Returns the next step. The caller calls `reserve`, launches, and calls `advance`."""
+        # Proposals have been settled since the last step, and it may have held pages for them.
+        for sequence in self.running if self.windows else ():
+            if not sequence.is_fetching:
+                self.advance(sequence, sequence.num_computed)
         self._grow_running()
         self._admit_waiting()
         runnable = [each for each in self.running if not each.is_fetching and each.gap]
@@ -93,11 +100,20 @@ class Scheduler(Generic[S]):
     def extend(self, sequence: S, tokens: list[int]) -> int:
         """Appends as many of `tokens` as there are pages for without preempting. Returns that."""
         assert sequence.lease is not None
-        room = self._manager.max_pages(sequence.lease) * sequence.page_size
+        room = self.manager.max_pages(sequence.lease) * sequence.page_size
         tokens = tokens[: room - len(sequence.tokens)]
         sequence.tokens.extend(tokens)
-        self._manager.grow(sequence.lease, _pages_for(sequence))
+        self.manager.grow(sequence.lease, _pages_for(sequence))
         return len(tokens)
+
+    def reserve(self, chunks: list[Chunk[S]]) -> list["array[int]"]:
+        """Takes the sliding layers' pages for a step, and returns each chunk's table of them."""
+        tables = []
+        for sequence, _, end in chunks:
+            if self.windows and sequence.lease and (window := sequence.lease.window):
+                self.windows.hold(window, 0, -(-end // sequence.page_size))
+                tables.append(window.pages)
+        return tables
 
     def advance(self, sequence: S, num_computed: int) -> None:
         """Records KV whose write has been launched, and publishes the pages that it fills.
@@ -108,16 +124,21 @@ class Scheduler(Generic[S]):
         sequence.num_computed = num_computed
         full_pages = min(num_computed, sequence.num_committed) // sequence.page_size
         if full_pages > sequence.lease.num_published:
-            self._manager.advance(sequence.lease, sequence.names[:full_pages])
+            self.manager.advance(sequence.lease, sequence.names[:full_pages])
+        if self.windows and (window := sequence.lease.window):
+            self.windows.publish(window, sequence.names, full_pages)
+            # Tokens that are not committed may be taken back, and the one before run again.
+            first = self.windows.first_page(min(num_computed, sequence.num_committed - 1))
+            self.windows.hold(window, first, -(-num_computed // sequence.page_size))
 
     def _grow_running(self) -> None:
         for sequence in list(self.running):
             pages = _pages_for(sequence)
             while sequence.lease and len(sequence.lease.pages) < pages and sequence.gap:
-                if pages <= self._manager.max_pages(sequence.lease):
-                    self._manager.grow(sequence.lease, pages)
+                if pages <= self.manager.max_pages(sequence.lease):
+                    self.manager.grow(sequence.lease, pages)
                 else:
-                    self._preempt(self._victim())
+                    self.preempt(self._victim())
 
     def _victim(self) -> S:
         pages: Counter[str] = Counter()
@@ -125,7 +146,7 @@ class Scheduler(Generic[S]):
             pages[sequence.tenant] += _pages_for(sequence)
         return max(reversed(self.running), key=lambda sequence: pages[sequence.tenant])
 
-    def _preempt(self, sequence: S) -> None:
+    def preempt(self, sequence: S) -> None:
         sequence.preemptions += 1
         self._on_preempt(sequence)
         self.remove(sequence)
@@ -145,7 +166,7 @@ class Scheduler(Generic[S]):
             if sequence.tenant in held_up:
                 continue
             names = sequence.reusable_names
-            cached = self._manager.match(names)
+            cached = self.manager.match(names)
             if cached < len(names) and any(_will_fill(each, names, cached) for each in filling):
                 continue  # its next page is on the way, and is computed only once
             if not self._admit(sequence, names, spare):
@@ -157,7 +178,7 @@ class Scheduler(Generic[S]):
             spare += sequence.is_growing
 
     def _admit(self, sequence: S, names: list[bytes], spare: int) -> bool:
-        if not (allocation := self._manager.allocate(names, _pages_for(sequence), spare)):
+        if not (allocation := self.manager.allocate(names, _pages_for(sequence), spare)):
             return False
         lease, restored = allocation
         sequence.lease = lease

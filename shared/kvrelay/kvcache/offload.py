@@ -8,17 +8,9 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
 
 from kvrelay.kvcache.radix import Lease, RadixCache
-
-
-class SlotStore(Protocol):
-    """Copies take effect in the order of the calls."""
-
-    def save(self, pages: Sequence[int], slots: Sequence[int]) -> None: ...
-
-    def load(self, slots: Sequence[int], pages: Sequence[int]) -> None: ...
+from kvrelay.kvcache.windows import SlotStore
 
 
 class OffloadingCache(RadixCache):
@@ -37,6 +29,10 @@ class OffloadingCache(RadixCache):
         """Returns the slots of as many of the leading hashes as have been offloaded."""
         spilled = itertools.takewhile(self._slot_of.__contains__, names)
         return [self._slot_of[name] for name in spilled]
+
+    def reach(self, names: Sequence[bytes]) -> int:
+        cached = self.match(names)
+        return cached + len(self.slots(names[cached:]))
 
     @contextmanager
     def sparing(self, names: Sequence[bytes]) -> Iterator[None]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from kvrelay.kvcache.windows import WindowLease
 from kvrelay.protocol.messages import CacheChanges, PageCounts
 
 
@@ -31,6 +32,7 @@ class Lease:
     _tip: _Node
     num_published: int = 0
     pages: "array[int]" = field(default_factory=lambda: array("i"))
+    window: WindowLease | None = None  # its hold on the sliding layers' pages
 
 
 class RadixCache:
@@ -56,6 +58,10 @@ class RadixCache:
     def match(self, names: Sequence[bytes]) -> int:
         """Returns how many of the leading names are cached."""
         return sum(length for _, length in self._walk(self._root, names, 0))
+
+    def reach(self, names: Sequence[bytes]) -> int:
+        """Does the same, counting a lower tier if there is one."""
+        return self.match(names)
 
     def acquire(self, names: Sequence[bytes]) -> Lease:
         """Pins the longest cached prefix of `names`."""

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from kvrelay.layers.attention import Attention
+    from kvrelay.layers.latent_attention import LatentAttention
     from kvrelay.layers.mlp import Mlp
     from kvrelay.layers.moe import Moe
     from kvrelay.weights.loader import Loader
@@ -17,7 +18,9 @@ if TYPE_CHECKING:
 
 
 class DecoderLayer:
-    def __init__(self, loader: Loader, prefix: str, attention: Attention, mlp: Mlp | Moe) -> None:
+    def __init__(
+        self, loader: Loader, prefix: str, attention: Attention | LatentAttention, mlp: Mlp | Moe
+    ) -> None:
         self.attention_norm = RmsNorm(loader, f"{prefix}.input_layernorm")
         self.mlp_norm = RmsNorm(loader, f"{prefix}.post_attention_layernorm")
         self.attention, self.mlp = attention, mlp

@@ -15,21 +15,16 @@ if TYPE_CHECKING:
 HEAD = "lm_head.weight"
 
 
-class Embedding:
-    def __init__(self, loader: Loader, prefix: str) -> None:
-        config, shard = loader.config, loader.shard
-        shape = config.vocab_size, config.hidden_size
-        part = slice(0, 0 if shard.rank else config.vocab_size), slice(0, config.hidden_size)
-        table, self.dtype = loader.narrow(Projection(f"{prefix}.weight", shape, *part))
+class Lookup:
+    def __init__(self, loader: Loader, prefix: str, rows: int, width: int) -> None:
+        shard = loader.shard
+        self._part = slice(0, 0 if shard.rank else rows), slice(0, width)
+        table, self.dtype = loader.narrow(
+            Projection(f"{prefix}.weight", (rows, width), *self._part)
+        )
         self.device = table.device
-        self.table = self.head = loader.keep_plain(table, self.dtype)
-        del table  # it may have been swapped for a shared copy
-        if loader.has(HEAD) or not config.tied_embeddings:
-            head = loader.plain(Projection(HEAD, shape, *part))
-            # A tied checkpoint may store both.
-            if not (config.tied_embeddings and head.equal(self.table.weights()[0].to(self.dtype))):
-                self.head = loader.keep_plain(head)
-        self._kernels, self._shard, self._hidden_size = loader.kernels, shard, config.hidden_size
+        self.table = loader.keep_plain(table, self.dtype)
+        self._kernels, self._shard, self._hidden_size = loader.kernels, shard, width
 
     def __call__(self, tokens: Tensor, input_embeds: tuple[Tensor, Tensor] | None) -> Tensor:
         """Returns `[tokens, hidden]`, on every rank."""
@@ -39,6 +34,20 @@ class Embedding:
             x = self._kernels.embed(tokens, self.table, self.dtype)
             x = x.index_copy_(0, *input_embeds) if input_embeds else x
         return self._shard.all_reduce(x)
+
+
+class Embedding(Lookup):
+    def __init__(self, loader: Loader, prefix: str) -> None:
+        config = loader.config
+        shape = config.vocab_size, config.hidden_size
+        super().__init__(loader, prefix, *shape)
+        self.head = self.table
+        name = next(filter(loader.has, (HEAD, f"language_model.{HEAD}")), None)
+        if name or not config.tied_embeddings:
+            head = loader.plain(Projection(name or HEAD, shape, *self._part))
+            # A tied checkpoint may store both.
+            if not (config.tied_embeddings and head.equal(self.table.weights()[0].to(self.dtype))):
+                self.head = loader.keep_plain(head)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Takes `[rows, hidden]` to float32 `[rows, vocabulary]`."""

@@ -12,7 +12,8 @@ from kvrelay.config.quantization import require
 from kvrelay.errors import StartupError
 from kvrelay.layers.embedding import Embedding
 from kvrelay.layers.norm import RmsNorm
-from kvrelay.layers.rotary import ROPE_TYPES, cos_sin_table
+from kvrelay.layers.rotary import cos_sin_table
+from kvrelay.models.describing import cache_groups, read_rope
 
 if TYPE_CHECKING:
     import torch
@@ -27,6 +28,16 @@ if TYPE_CHECKING:
 
 S = TypeVar("S", bound=msgspec.Struct)
 
+# A checkpoint with a vision tower has its language model under one of these.
+NESTED_PREFIXES = "model.language_model", "language_model.model"
+
+
+class Place(NamedTuple):
+    """It says where a layer's KV is."""
+
+    group: int
+    layer: int  # among that group's
+
 
 class ForwardBatch(NamedTuple):
     ragged: RaggedBatch  # the tokens, their positions, and their pages
@@ -34,6 +45,12 @@ class ForwardBatch(NamedTuple):
     # Some `[rows]` of the step, and the `[rows, hidden]` that replace their tokens' embeddings.
     input_embeds: tuple[Tensor, Tensor] | None = None
     needs_output: bool = True  # a prefill worker needs only the keys and values
+    windowed: tuple[RaggedBatch, Tensor] | None = None  # the second cache group's step and pool
+
+    def cache(self, place: Place) -> tuple[RaggedBatch, Tensor]:
+        """Returns the step as one layer sees it, and that layer of its pool."""
+        ragged, pool = self.windowed if place.group and self.windowed else (self.ragged, self.pool)
+        return ragged, pool[place.layer]
 
 
 class Model(Protocol):
@@ -60,13 +77,21 @@ class CausalLM(ABC, Generic[S]):
 
     Settings: type[S]
     weight_bytes = layers_run = 0
+    rotates_in_part = False  # transformers ignores `partial_rotary_factor` for most families
+    norm_offset = 0.0  # is added to the weights of the last norm
 
     @classmethod
     def describe(cls, hf: Any) -> ModelInfo:
         """Reads transformers' config. Raises StartupError for what would not be run exactly."""
-        require("activation", hf.hidden_act, ("silu",))
-        require("rope type", hf.rope_parameters["rope_type"], ROPE_TYPES)
-        require("partial_rotary_factor", hf.rope_parameters.get("partial_rotary_factor", 1), (1,))
+        cls.describe_activation(hf)
+        (rope, *sliding_rope), windows = cls.describe_ropes(hf), cls.describe_windows(hf)
+        if not cls.rotates_in_part:
+            require("partial_rotary_factor", rope.partial_rotary_factor, (1,))
+        context = hf.max_position_embeddings
+        if rope.rope_type == "yarn":  # It is often turned on with the context left as it was.
+            context = max(context, int(rope.original_max_position_embeddings * rope.factor))
+        heads = [cls.describe_heads(hf, at) for at in range(hf.num_hidden_layers)]
+        groups = cache_groups(windows, heads, context)
         settings = msgspec.convert(hf, cls.Settings, from_attributes=True)
         return ModelInfo(
             model_class=f"{cls.__module__}:{cls.__name__}",
@@ -76,14 +101,36 @@ class CausalLM(ABC, Generic[S]):
             intermediate_size=hf.intermediate_size,
             num_layers=hf.num_hidden_layers,
             num_heads=hf.num_attention_heads,
-            num_kv_heads=hf.num_key_value_heads,
-            head_dim=getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads,
-            context_length=hf.max_position_embeddings,
-            rope=msgspec.convert(hf.rope_parameters, Rope, strict=False),
+            num_kv_heads=groups[0].kv_heads,
+            head_dim=groups[0].head_dim,
+            context_length=context,
+            rope=rope,
             norm_eps=hf.rms_norm_eps,
-            tied_embeddings=hf.tie_word_embeddings,
+            tied_embeddings=getattr(hf, "tie_word_embeddings", False),
             moe=_checked(cls.describe_moe(hf)),
+            windows=tuple(windows) if any(windows) else (),
+            sliding_rope=next(iter(sliding_rope), None),
+            groups=groups if groups[1:] else (),
         )
+
+    @classmethod
+    def describe_activation(cls, hf: Any) -> None:
+        require("activation", hf.hidden_act, ("silu",))
+
+    @classmethod
+    def describe_ropes(cls, hf: Any) -> list[Rope]:
+        """Returns the model's, and then the sliding layers' if they have their own."""
+        return [read_rope(hf.rope_parameters, hf.max_position_embeddings)]
+
+    @classmethod
+    def describe_windows(cls, hf: Any) -> list[int | None]:
+        return [None] * int(hf.num_hidden_layers)
+
+    @classmethod
+    def describe_heads(cls, hf: Any, index: int) -> tuple[int, int]:
+        """Returns a layer's number of KV heads, and their size."""
+        head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+        return hf.num_key_value_heads, head_dim
 
     @classmethod
     def describe_moe(cls, hf: Any) -> MoeConfig | None:
@@ -93,15 +140,22 @@ class CausalLM(ABC, Generic[S]):
         self.config = config = loader.config
         self.kernels, self.shard = loader.kernels, loader.shard
         self.settings = msgspec.convert(config.settings, self.Settings)
-        self.embed_tokens = Embedding(loader, f"{config.prefix}.embed_tokens")
+        nested = (each for each in NESTED_PREFIXES if loader.has(f"{each}.embed_tokens.weight"))
+        self.prefix = prefix = next(nested, config.prefix)
+        self.places = {
+            layer: Place(index, at)
+            for index, group in enumerate(config.cache_groups)
+            for at, layer in enumerate(group.layers)
+        }
+        self.embed_tokens = Embedding(loader, f"{prefix}.embed_tokens")
         self.device, self.dtype = self.embed_tokens.device, self.embed_tokens.dtype
         table = cos_sin_table(config.rope, config.head_dim, config.context_length)
         self.cos_sin = table.to(self.device)
         self.layers = [
-            self.load_layer(loader, f"{config.prefix}.layers.{index}", index)
+            self.load_layer(loader, f"{prefix}.layers.{index}", index)
             for index in range(config.num_layers)
         ]
-        self.norm = RmsNorm(loader, f"{config.prefix}.norm")
+        self.norm = RmsNorm(loader, f"{prefix}.norm", offset=self.norm_offset)
         self.weight_bytes = loader.kept_bytes
         loader.report_packing()
 
@@ -114,12 +168,13 @@ class CausalLM(ABC, Generic[S]):
 
     def forward(self, batch: ForwardBatch) -> Tensor:
         x, residual = self.embed(batch), None
-        for layer, kv in zip(self.layers, batch.pool, strict=True):
+        for index, layer in enumerate(self.layers):
             self.layers_run += 1
+            cache = batch.cache(self.places[index])
             if layer is self.layers[-1] and not batch.needs_output:
-                layer.store_kv(x, residual, batch.ragged, kv)
+                layer.store_kv(x, residual, *cache)
                 return x[:0]
-            x, residual = layer(x, residual, batch.ragged, kv)
+            x, residual = layer(x, residual, *cache)
         return self.norm(x, residual)[0]
 
     def logits(self, hidden: Tensor) -> Tensor:

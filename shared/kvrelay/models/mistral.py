@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -10,22 +10,28 @@ from kvrelay.layers.attention import Attention
 from kvrelay.layers.decoder import DecoderLayer
 from kvrelay.layers.mlp import Mlp
 from kvrelay.models.base import CausalLM
+from kvrelay.models.describing import windows_by_type
 
 if TYPE_CHECKING:
     from kvrelay.weights.loader import Loader
 
 
 class MistralSettings(Struct):
-    sliding_window: int | None
-    layer_types: list[str] | None = None
+    pass
 
 
 class MistralForCausalLM(CausalLM[MistralSettings]):
     Settings = MistralSettings
 
+    @classmethod
+    def describe_windows(cls, hf: Any) -> list[int | None]:
+        return (
+            windows_by_type(hf)
+            if getattr(hf, "layer_types", None)
+            else [hf.sliding_window] * int(hf.num_hidden_layers)
+        )
+
     def load_layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
-        types = self.settings.layer_types
-        is_sliding = not types or types[index] == "sliding_attention"
-        window = self.settings.sliding_window if is_sliding else None
+        window = self.config.window(index)
         attention = Attention(loader, f"{prefix}.self_attn", self.cos_sin, window=window)
         return DecoderLayer(loader, prefix, attention, Mlp(loader, f"{prefix}.mlp"))

@@ -9,23 +9,26 @@ from msgspec import Struct
 from kvrelay.config.model import MoeConfig
 from kvrelay.layers.attention import Attention
 from kvrelay.layers.decoder import DecoderLayer
-from kvrelay.layers.moe import USUAL_NAMES, ExpertNames, Moe
+from kvrelay.layers.moe import NUMBERED, USUAL_NAMES, ExpertNames, Moe
 from kvrelay.models.base import CausalLM
 
 if TYPE_CHECKING:
     from kvrelay.weights.loader import Loader
 
 
-_PUBLISHED = [f"experts.{{}}.{each}.weight" for each in ("w1", "w3", "w2")]
-NAMINGS = ExpertNames("block_sparse_moe", "gate.weight", *_PUBLISHED), *USUAL_NAMES
+NAMINGS = ExpertNames("block_sparse_moe", "gate.weight", *NUMBERED), *USUAL_NAMES
 
 
 class MixtralSettings(Struct):
-    sliding_window: int | None
+    pass
 
 
 class MixtralForCausalLM(CausalLM[MixtralSettings]):
     Settings = MixtralSettings
+
+    @classmethod
+    def describe_windows(cls, hf: Any) -> list[int | None]:
+        return [hf.sliding_window] * int(hf.num_hidden_layers)
 
     @classmethod
     def describe_moe(cls, hf: Any) -> MoeConfig:
@@ -39,7 +42,7 @@ class MixtralForCausalLM(CausalLM[MixtralSettings]):
 
     def load_layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
         assert self.config.moe is not None
-        window = self.settings.sliding_window
+        window = self.config.window(index)
         attention = Attention(loader, f"{prefix}.self_attn", self.cos_sin, window=window)
         return DecoderLayer(
             loader, prefix, attention, Moe(loader, prefix, self.config.moe, NAMINGS)

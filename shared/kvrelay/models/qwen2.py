@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -10,26 +10,29 @@ from kvrelay.layers.attention import Attention
 from kvrelay.layers.decoder import DecoderLayer
 from kvrelay.layers.mlp import Mlp
 from kvrelay.models.base import CausalLM
+from kvrelay.models.describing import windows_by_type
 
 if TYPE_CHECKING:
     from kvrelay.weights.loader import Loader
 
 
 class Qwen2Settings(Struct):
-    layer_types: list[str]
-    sliding_window: int | None
+    pass
 
 
 class Qwen2ForCausalLM(CausalLM[Qwen2Settings]):
     Settings = Qwen2Settings
 
+    @classmethod
+    def describe_windows(cls, hf: Any) -> list[int | None]:
+        return windows_by_type(hf)
+
     def load_layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
-        is_sliding = self.settings.layer_types[index] == "sliding_attention"
         attention = Attention(
             loader,
             f"{prefix}.self_attn",
             self.cos_sin,
-            window=self.settings.sliding_window if is_sliding else None,
+            window=self.config.window(index),
             qkv_bias=True,
         )
         return DecoderLayer(loader, prefix, attention, Mlp(loader, f"{prefix}.mlp"))

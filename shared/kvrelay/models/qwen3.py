@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -10,6 +10,7 @@ from kvrelay.layers.attention import Attention
 from kvrelay.layers.decoder import DecoderLayer
 from kvrelay.layers.mlp import Mlp
 from kvrelay.models.base import CausalLM
+from kvrelay.models.describing import windows_by_type
 
 if TYPE_CHECKING:
     from kvrelay.weights.loader import Loader
@@ -17,22 +18,31 @@ if TYPE_CHECKING:
 
 class Qwen3Settings(Struct):
     attention_bias: bool
-    layer_types: list[str]
-    sliding_window: int | None
 
 
 class Qwen3ForCausalLM(CausalLM[Qwen3Settings]):
     Settings = Qwen3Settings
 
+    @classmethod
+    def describe_windows(cls, hf: Any) -> list[int | None]:
+        return windows_by_type(hf)
+
     def load_layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
-        is_sliding = self.settings.layer_types[index] == "sliding_attention"
         attention = Attention(
             loader,
             f"{prefix}.self_attn",
             self.cos_sin,
-            window=self.settings.sliding_window if is_sliding else None,
+            window=self.config.window(index),
             qkv_bias=self.settings.attention_bias,
             output_bias=self.settings.attention_bias,
             qk_norm=True,
         )
         return DecoderLayer(loader, prefix, attention, Mlp(loader, f"{prefix}.mlp"))
+
+
+class Qwen3VLTextModel(Qwen3ForCausalLM):
+    """For text, the three axes of its positions are equal, and so its angles are the usual ones."""
+
+    @classmethod
+    def describe_windows(cls, hf: Any) -> list[int | None]:
+        return [None] * int(hf.num_hidden_layers)

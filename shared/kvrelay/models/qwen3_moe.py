@@ -19,11 +19,14 @@ if TYPE_CHECKING:
 
 class Qwen3MoeSettings(Struct):
     attention_bias: bool
-    sliding_window: int | None
 
 
 class Qwen3MoeForCausalLM(CausalLM[Qwen3MoeSettings]):
     Settings = Qwen3MoeSettings
+
+    @classmethod
+    def describe_windows(cls, hf: Any) -> list[int | None]:
+        return [hf.sliding_window] * int(hf.num_hidden_layers)
 
     @classmethod
     def describe_moe(cls, hf: Any) -> MoeConfig | None:
@@ -44,7 +47,7 @@ class Qwen3MoeForCausalLM(CausalLM[Qwen3MoeSettings]):
             loader,
             f"{prefix}.self_attn",
             self.cos_sin,
-            window=self.settings.sliding_window,
+            window=self.config.window(index),
             qkv_bias=self.settings.attention_bias,
             output_bias=self.settings.attention_bias,
             qk_norm=True,

@@ -291,6 +291,7 @@ class Pages(_Message, frozen=True):
     first_page: int
     count: Annotated[int, Meta(ge=1)]
     cached_pages: int  # how many of the fetch's names nobody had to compute
+    group: int = 0  # the cache group
 
 
 class Lane(_Message, frozen=True):
@@ -333,7 +334,10 @@ class TileRows(_Message, frozen=True):
 
 
 class Ack(_Message, frozen=True):
-    """The receiver has written every page before `end_page`, so the holder may send more."""
+    """The receiver has written every page before `end_page`, so the holder may send more.
+
+    The pages of a window count on from the last of the others.
+    """
 
     id: int
     end_page: int

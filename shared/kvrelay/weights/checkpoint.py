@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
@@ -51,7 +52,8 @@ class Checkpoint:
     """`model.safetensors`, or the shards that its index lists."""
 
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+        self.folder, self.device, self.dtype = folder, device, dtype
+        self._views: dict[str, Callable[[], Tensor]] = {}
         index = folder / "model.safetensors.index.json"
         files = ["model.safetensors"]
         if index.exists() and not (folder / files[0]).exists():
@@ -73,7 +75,16 @@ class Checkpoint:
             self._file_of.update(dict.fromkeys(shard.keys(), shard))
 
     def __contains__(self, name: str) -> bool:
-        return name in self._file_of
+        return name in self._file_of or name in self._views
+
+    def add_view(self, name: str, source: str, view: Callable[[Tensor], Tensor]) -> None:
+        """Offers a view of a tensor under another name, if that tensor is here."""
+        if source in self:
+            self._views[name] = lambda: view(self._tensor(source))
+
+    def peek(self, name: str) -> Tensor | None:
+        """Returns a tensor as the file has it, mapped and not read."""
+        return self._tensor(name) if name in self else None
 
     def load(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         # It is always a copy, since a view would keep the whole file mapped.
@@ -100,6 +111,8 @@ class Checkpoint:
     def _tensor(self, name: str) -> Tensor:
         if name not in self:
             raise StartupError(f"the checkpoint has no tensor {name}")
+        if name in self._views:
+            return self._views[name]()
         tensor: Tensor = self._file_of[name].get_tensor(name)
         return tensor
 

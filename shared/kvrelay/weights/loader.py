@@ -34,9 +34,12 @@ class Storage:
     # Every tensor that the model holds for good passes through this once, in its final layout and
     # in a fixed order. The result stands in for it, and may be memory that other workers share.
     keep: Callable[[Tensor], Tensor] = lambda tensor: tensor
+    scales_kv: bool = False  # the pool has 8 bits, so a checkpoint's scales for it apply
 
 
 PLAIN = Storage()
+# These are ModelOpt's, compressed-tensors' and AutoFP8's.
+KV_SCALE_NAMES = ("k_proj.k_scale", "v_proj.v_scale"), ("k_scale", "v_scale"), ("kv_scale",) * 2
 
 
 class Loader:
@@ -65,7 +68,35 @@ class Loader:
         """A checkpoint may leave any layer plain."""
         if self._checkpoint:
             return not self._checkpoint.is_plain(name)
-        return self.scheme is not None
+        return self.scheme is not None and (".experts." in name or not self.scheme.is_for_experts)
+
+    def add_view(self, name: str, source: str, view: Callable[[Tensor], Tensor]) -> None:
+        """Lets a tensor that the checkpoint lays out in its own way be loaded as a usual one."""
+        if isinstance(self.weights, Checkpoint):
+            self.weights.add_view(name, source, view)
+
+    def like(self) -> Tensor:
+        """Returns an empty tensor with the model's device and dtype."""
+        if isinstance(weights := self.weights, Checkpoint):
+            return torch.empty(0, device=weights.device, dtype=weights.dtype)
+        return weights.load("", 0)
+
+    def float32(self, name: str, *shape: int) -> Tensor:
+        """Loads a small tensor without rounding it to the model's dtype."""
+        if isinstance(weights := self.weights, Checkpoint):
+            return weights.plain(name, shape).to(weights.device, torch.float32, copy=True)
+        return weights.load(name, *shape).float()
+
+    def kv_scales(self, attention: str) -> tuple[float, float] | None:
+        """Returns what a layer's keys and values are divided by in the pool, if anything."""
+        if not (self.storage.scales_kv and isinstance(weights := self.weights, Checkpoint)):
+            return None
+        for names in KV_SCALE_NAMES:
+            keys, values = (weights.peek(f"{attention}.{name}") for name in names)
+            if keys is not None and values is not None:
+                # The largest is safe for all heads, where each has its own.
+                return float(keys.max()) or 1.0, float(values.max()) or 1.0
+        return None
 
     def mlp_part(self, width: int) -> slice:
         """Returns this rank's part of an MLP's width."""
@@ -78,17 +109,17 @@ class Loader:
 
     def vector(self, name: str, size: int) -> Tensor:
         """Loads and keeps `[size]`."""
-        return self._keep_tensor(self.weights.load(name, size))
+        return self.keep_tensor(self.weights.load(name, size))
 
     def vectors(self, names: Sequence[str], size: int) -> Tensor:
         """Loads and keeps `[len(names), size]`."""
-        return self._keep_tensor(torch.stack([self.weights.load(name, size) for name in names]))
+        return self.keep_tensor(torch.stack([self.weights.load(name, size) for name in names]))
 
     def dense(self, projections: Sequence[Projection]) -> tuple[PackedWeight, Tensor | None]:
         """Loads and keeps what `fused` returns."""
         if any(self.is_quantized(each.name) for each in projections):
             matrix, order = self.fused(projections)
-            return self.keep(matrix), None if order is None else self._keep_tensor(order)
+            return self.keep(matrix), None if order is None else self.keep_tensor(order)
         tensors, dtypes = zip(*map(self.narrow, projections), strict=True)
         return self.keep_plain(torch.cat(tensors), dtypes[0]), None
 
@@ -99,7 +130,7 @@ class Loader:
             name = each.name.removesuffix("weight") + "bias"
             biases.append(load_part(self.weights, name, each.shape[0], part=(each.rows,)))
         # The ranks' outputs are summed, so only one of them adds the bias.
-        return None if projections[0].columns.start else self._keep_tensor(torch.cat(biases))
+        return None if projections[0].columns.start else self.keep_tensor(torch.cat(biases))
 
     def narrow(self, projection: Projection) -> tuple[Tensor, torch.dtype]:
         """Returns plain `[rows, columns]` and the model's dtype, which may be wider than theirs."""
@@ -128,6 +159,9 @@ class Loader:
         if len({None if part.order is None else tuple(part.order.tolist()) for part in parts}) > 1:
             names = " and ".join(each.name for each in projections)
             raise StartupError(f"{names} run as one matrix, but their activation orders differ")
+        if len({(part.format, part.group_size) for part in parts}) > 1:
+            names = " and ".join(each.name for each in projections)
+            raise StartupError(f"{names} run as one matrix, but are quantized in different ways")
         dtype = self._checkpoint.dtype if self._checkpoint else parts[0].scales.dtype
         return to_matrix(parts, dtype), parts[0].order
 
@@ -143,6 +177,10 @@ class Loader:
                 )
             # Filled in place, since a list of experts and their stack would take twice the memory.
             stack = stack or matrix.map(lambda each: each.new_empty(len(experts), *each.shape[1:]))
+            if matrix.format != stack.format:
+                raise StartupError(
+                    f"{projections[0].name} is {matrix.format}, unlike other experts"
+                )
             for name, tensor in matrix.tensors.items():
                 stack.tensors[name][index] = tensor[0]
         assert stack is not None
@@ -155,12 +193,17 @@ class Loader:
         # Only plain values and int4's scales have the activations' dtype, or depend on it.
         typed = matrix.scales if matrix.format == "int4" else matrix.values
         assert typed is not None
-        return (kernels or self.kernels).lay_out(matrix, typed.dtype).map(self._keep_tensor)
+        return (kernels or self.kernels).lay_out(matrix, typed.dtype).map(self.keep_tensor)
 
     def keep_plain(self, weights: Tensor, dtype: torch.dtype | None = None) -> PackedWeight:
         """Does the same for `[outputs, inputs]`, which may be narrower than the model's `dtype`."""
         matrix = PackedWeight.plain(weights.contiguous()[None])
-        return self.kernels.lay_out(matrix, dtype or weights.dtype).map(self._keep_tensor)
+        return self.kernels.lay_out(matrix, dtype or weights.dtype).map(self.keep_tensor)
+
+    def keep_stack(self, weights: Tensor) -> PackedWeight:
+        """Does the same for `[stack, outputs, inputs]`."""
+        matrix = PackedWeight.plain(weights.contiguous())
+        return self.kernels.lay_out(matrix, weights.dtype).map(self.keep_tensor)
 
     def report_packing(self) -> None:
         """Logs what --packed-scales has done, once the model is loaded."""
@@ -173,7 +216,7 @@ class Loader:
         else:
             logger.warning("--packed-scales has no effect, since no weights are mxfp4")
 
-    def _keep_tensor(self, tensor: Tensor) -> Tensor:
+    def keep_tensor(self, tensor: Tensor) -> Tensor:
         self.kept_bytes += tensor.nbytes
         return self.storage.keep(tensor)
 

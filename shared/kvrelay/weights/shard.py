@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from kvrelay.config.model import ModelInfo
@@ -40,6 +41,11 @@ class Shard:
             )
         head = self.rank * config.num_kv_heads // self.size
         return slice(head, head + 1)
+
+    def holds_a_copy(self, config: ModelInfo) -> bool:
+        """Says whether the rank before has the same KV heads, as all do of a latent."""
+        before = Shard(max(0, self.rank - 1), self.size)
+        return self.rank > 0 and before.kv_heads(config) == self.kv_heads(config)
 
     def heads(self, config: ModelInfo) -> slice:
         if self.size <= config.num_kv_heads:
@@ -77,6 +83,15 @@ class Projection:
     def row_parallel(cls, prefix: str, outputs: int, inputs: int, part: slice) -> Projection:
         """A rank reads `part` of the inputs."""
         return cls(f"{prefix}.weight", (outputs, inputs), slice(0, outputs), part)
+
+    @classmethod
+    def fused(cls, name: str, parts: list[Projection]) -> list[Projection]:
+        """Returns the same projections, as they lie one after another in the tensor `name`."""
+        *starts, outputs = accumulate((each.shape[0] for each in parts), initial=0)
+        return [
+            cls(name, (outputs, x.shape[1]), slice(at + x.rows.start, at + x.rows.stop), x.columns)
+            for at, x in zip(starts, parts, strict=True)
+        ]
 
 
 def covering(part: slice, size: int) -> slice:

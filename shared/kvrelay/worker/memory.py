@@ -4,6 +4,7 @@ It comes from the config alone and imports no torch, so the launcher makes it be
 Each worker makes it again, and so all arrive at the same pools without asking what is free.
 """
 
+import math
 import os
 import shutil
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from kvrelay.cgroups import memory_limit
 from kvrelay.config.model import ModelInfo
 from kvrelay.config.worker import KEPT_IMAGE_BYTES, GpuShare, WorkerSpec
 from kvrelay.errors import StartupError
+from kvrelay.kvcache.groups import CacheGroup
 from kvrelay.options import EngineOptions
 from kvrelay.protocol.messages import Role
 from kvrelay.transfer.flow_control import staging_bytes, window_bytes
@@ -37,6 +39,31 @@ DRAFT_POOL_MAX_TOKENS = 2**15
 def token_bytes(config: ModelInfo, options: EngineOptions, element_bytes: int) -> int:
     """Returns the size of one token's KV, over all ranks."""
     return config.kv_elements_per_token * (1 if options.kv_cache_dtype == "fp8" else element_bytes)
+
+
+def pooled_bytes(
+    config: ModelInfo, options: EngineOptions, element_bytes: int, ranks: int = 1
+) -> int:
+    """Returns what one of so many ranks holds for each token of a pool, windows included."""
+    sizes = _group_bytes(config, options, element_bytes, ranks)
+    return math.ceil(sum(group.share * size for group, size in sizes))
+
+
+def _spare_bytes(spec: WorkerSpec, element_bytes: int, step_tokens: int, ranks: int) -> int:
+    size = spec.options.page_size
+    groups = _group_bytes(spec.model, spec.options, element_bytes, ranks)
+    return size * sum(group.spare_pages(size, step_tokens) * each for group, each in groups)
+
+
+def _group_bytes(
+    config: ModelInfo, options: EngineOptions, element_bytes: int, ranks: int
+) -> list[tuple[CacheGroup, int]]:
+    """Returns each cache group, with the size of one token's KV in it on rank 0."""
+    each = 1 if options.kv_cache_dtype == "fp8" else element_bytes
+    return [
+        (x, x.elements_per_token // x.kv_heads * -(-x.kv_heads // ranks) * each)
+        for x in config.cache_groups
+    ]
 
 
 def cpu_pool_tokens(token_bytes: int) -> int:
@@ -166,11 +193,12 @@ def plan_cpu(spec: WorkerSpec) -> WorkerPlan:
     element_bytes = 4 if options.dtype in ("auto", "float32") else 2
     matrix_bytes = element_bytes
     has_compiler = any(map(shutil.which, os.environ.get("CC", "").split()[:1] or COMPILERS))
-    if options.kernels == "cpu" or (options.kernels == "auto" and has_compiler):
+    is_compiled = options.kernels == "cpu" or (options.kernels == "auto" and has_compiler)
+    if is_compiled and config.is_native:
         matrix_bytes = min(element_bytes, _checkpoint_element_bytes(config))
     weights = _copies(spec) * config.weight_bytes(matrix_bytes, options.quantization)
     limits = step_limits(spec, CPU_LIMITS)
-    per_token = token_bytes(config, options, element_bytes)
+    per_token = pooled_bytes(config, options, element_bytes)
     each = (host_bytes() - weights) // spec.gpu_share.workers - CPU_PROCESS_BYTES
     fitting = max(MIN_POOL_TOKENS, int(each - options.host_cache_gb * GIB) // per_token)
     tokens = options.max_total_tokens or min(cpu_pool_tokens(per_token), fitting)
@@ -183,9 +211,7 @@ def plan_gpu(spec: WorkerSpec, card_bytes: int, loaded: Loaded | None = None) ->
     """`loaded` matters only if the weights take more than the config says, as unshared ones do."""
     options, config, share = spec.options, spec.model, spec.gpu_share
     element_bytes = {"auto": _checkpoint_element_bytes(config), "float32": 4}.get(options.dtype, 2)
-    kv_heads = -(-config.num_kv_heads // options.tensor_parallel_size)
-    per_token = token_bytes(config, options, element_bytes)
-    per_token = per_token * kv_heads // config.num_kv_heads
+    per_token = pooled_bytes(config, options, element_bytes, options.tensor_parallel_size)
     planned_weights = _gpu_weight_bytes(spec, element_bytes)
     found_weights = loaded.shared_bytes + share.workers * loaded.own_bytes if loaded else 0
     weights = max(planned_weights, found_weights)
@@ -238,7 +264,8 @@ def _page_bytes(spec: WorkerSpec, element_bytes: int) -> int:
 
 
 def _host_pages(spec: WorkerSpec, element_bytes: int) -> int:
-    return host_pages(spec.options.host_cache_gb, _page_bytes(spec, element_bytes))
+    page_bytes = pooled_bytes(spec.model, spec.options, element_bytes) * spec.options.page_size
+    return host_pages(spec.options.host_cache_gb, page_bytes)
 
 
 def _checkpoint_element_bytes(config: ModelInfo) -> int:
@@ -258,6 +285,7 @@ def _role_bytes(spec: WorkerSpec, role: Role, element_bytes: int, limits: StepLi
     config, page_bytes = spec.model, _page_bytes(spec, element_bytes)
     step_pages = limits.tokens // spec.options.page_size
     total = window_bytes(page_bytes, step_pages)
+    total += _spare_bytes(spec, element_bytes, limits.tokens, spec.options.tensor_parallel_size)
     if _shares_memory(spec) and spec.cluster.kv_transfer == "auto":
         total += staging_bytes(page_bytes, step_pages)
     if config.image_token is not None:
@@ -286,9 +314,16 @@ def _gpu_weight_bytes(spec: WorkerSpec, element_bytes: int) -> int:
     config = spec.model
     tables = _table_bytes(config, element_bytes) * (1 if config.tied_embeddings else 2)
     layers = config.weight_bytes(element_bytes, spec.options.quantization) - tables
-    rope = config.context_length * config.head_dim * 4
+    rope = 4 * config.context_length * _rope_width(config)
     one_copy = tables + int(layers * _rank_0_share(spec))
     return _copies(spec) * one_copy + spec.gpu_share.workers * (rope + SMALL_TENSORS_BYTES)
+
+
+def _rope_width(config: ModelInfo) -> int:
+    """Counts the floats that the tables of angles have for one position."""
+    is_whole = config.rope.rope_type == "proportional"
+    own = config.head_dim if is_whole else config.rope.rotated_elements(config.head_dim)
+    return own + (config.cache_groups[-1].head_dim if config.sliding_rope else 0)
 
 
 def _rank_0_share(spec: WorkerSpec) -> float:

@@ -135,7 +135,10 @@ def load_model(spec: WorkerSpec, hardware: Hardware, shard: Shard = WHOLE) -> Lo
     shared = blocks and SharedWeights(blocks)
     keep_own = copy_to_huge_pages if hardware.backend == "cpu" else PLAIN.keep
     storage = Storage(
-        options.quantization, options.packed_scales, shared.keep if shared else keep_own
+        options.quantization,
+        options.packed_scales,
+        shared.keep if shared else keep_own,
+        scales_kv=options.kv_cache_dtype == "fp8",
     )
     decoder = build_model(
         Loader(spec.model, weights, storage, load_kernels(hardware.backend), shard)
@@ -149,6 +152,18 @@ def load_model(spec: WorkerSpec, hardware: Hardware, shard: Shard = WHOLE) -> Lo
 
 def shared_blocks(spec: WorkerSpec, device: torch.device) -> Blocks | None:
     return Blocks(BrokerClient(spec.keeper), device) if spec.keeper else None
+
+
+def check_options(spec: WorkerSpec) -> None:
+    """Raises StartupError if the model cannot run with them."""
+    config, ranks = spec.model, spec.options.tensor_parallel_size
+    for group in range(len(config.cache_groups)):
+        Shard(0, ranks).kv_heads(config.of_group(group))
+    if not config.is_native and (ranks > 1 or spec.options.quantization):
+        flag = "--tensor-parallel-size" if ranks > 1 else "--quantization"
+        raise StartupError(
+            f"{flag} is not supported for a model that runs on transformers' modules"
+        )
 
 
 def start_runner(spec: WorkerSpec, pool_tokens: int | None = None) -> ModelRunner:
@@ -165,7 +180,7 @@ def start_runner(spec: WorkerSpec, pool_tokens: int | None = None) -> ModelRunne
 def _start_runner(spec: WorkerSpec, pool_tokens: int | None) -> ModelRunner:
     options, ranks = spec.options, spec.options.tensor_parallel_size
     device, dtype, backend = hardware = choose_hardware(spec)
-    Shard(0, ranks).kv_heads(spec.model)  # refuses a size before any process starts
+    check_options(spec)  # before any process starts
     logger.info("loading weights: %s on %s, %s kernels", dtype, device, backend)
     tp_workers = TpWorkers(spec, device) if ranks > 1 else None
     model = load_model(spec, hardware, tp_workers.shard if tp_workers else WHOLE)
@@ -176,7 +191,7 @@ def _start_runner(spec: WorkerSpec, pool_tokens: int | None) -> ModelRunner:
     capacity, kv_only = _capacity(spec, model, pool_tokens), spec.role == "prefill"
     make_runner = partial(TpRunner, tp_workers) if tp_workers else ModelRunner
     runner = make_runner(model.decoder, fingerprint, capacity, kv_only=kv_only, tower=model.tower)
-    tokens, gib = capacity.pages * page_size, capacity.pages * runner.page_bytes / memory.GIB
+    tokens, gib = capacity.pages * page_size, sum(x.nbytes for x in runner.pools) / memory.GIB
     held = model.decoder.weight_bytes / memory.GIB
     logger.info(
         "warming up, with %.2f GiB of weights and a KV pool of %s tokens (%.2f GiB)",
@@ -185,6 +200,9 @@ def _start_runner(spec: WorkerSpec, pool_tokens: int | None) -> ModelRunner:
     runner.warm_up()
     if not kv_only:
         _check_finite(runner)
+    if not spec.model.is_native:
+        logger.info("this model runs on transformers' modules, with no graphs, and so more slowly")
+        return runner
     if device.type == "cuda" and backend == "triton" and options.cuda_graphs:
         _capture_graphs(runner)
     if backend == "cpu" and ranks == 1 and not kv_only:
@@ -222,7 +240,7 @@ def _capacity(spec: WorkerSpec, model: LoadedModel, pool_tokens: int | None) -> 
     options, on_gpu = spec.options, model.decoder.device.type == "cuda"
     if pool_tokens:
         limits = step_limits(spec, GPU_LIMITS[0] if on_gpu else CPU_LIMITS)
-        token_bytes = memory.token_bytes(spec.model, options, model.decoder.dtype.itemsize)
+        token_bytes = memory.pooled_bytes(spec.model, options, model.decoder.dtype.itemsize)
         host_pages = memory.host_pages(options.host_cache_gb, token_bytes * options.page_size)
     else:
         plan = _plan_gpu(spec, model) if on_gpu else plan_cpu(spec)

@@ -51,15 +51,16 @@ def follow(orders: Iterator[commands.Command]) -> None:
                     runner.capture_graphs(on_every_rank(cuda_capture(), runner.device))
                 except CaptureError as error:
                     logger.warning("no CUDA graphs: %s", error)
-            case commands.Run(shapes, is_eager):
+            case commands.Run(shapes, is_eager, window_pages):
                 spans = [Span([0] * length, start, pages) for length, start, pages in shapes]
-                runner.run(spans, None, no_embeddings if is_eager else None)
-            case commands.ReadPages(pages):
-                send(runner.read_pages(pages), 0)
-            case commands.WritePages(pages):
-                layers, halves, _, *page = runner.pool.shape
+                runner.run(spans, None, no_embeddings if is_eager else None, window_pages)
+            case commands.ReadPages(pages, group):
+                if not shard.holds_a_copy(model.config.of_group(group)):
+                    send(runner.read_pages(pages, group), 0)
+            case commands.WritePages(pages, group):
+                layers, halves, _, *page = runner.pools[group].shape
                 data = runner.pool.new_empty(len(pages), layers, halves, *page)
-                runner.write_pages(pages, receive(data, 0))
+                runner.write_pages(pages, receive(data, 0), group)
 
 
 def main() -> None:

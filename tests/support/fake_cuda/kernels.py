@@ -15,6 +15,7 @@ from tests.support.fake_cuda.tensors import (
 
 # These ops write to the argument at this position.
 WRITTEN = {"rope_and_store": 1, "scatter_pages": 0, "apply_masks": 0}
+TAKE_STRIDES = {"batched_linear"}  # which is cuBLAS's
 
 
 class FakeTritonOps:
@@ -36,7 +37,7 @@ def _launch(name, op, *args, **kwargs):
         inputs = [each for each in tensors_in(*given, *fields) if each.numel()]
         if not all(map(is_on_device, inputs)):
             raise ValueError(f"{name}: a pointer argument cannot be accessed (cpu tensor?)")
-        if not all(each.is_contiguous() for each in inputs):
+        if name not in TAKE_STRIDES and not all(each.is_contiguous() for each in inputs):
             raise ValueError(f"{name} computes its own addresses, and was given a strided tensor")
         result = run()
         written = [buffer_of(args[WRITTEN[name]])] if name in WRITTEN else []

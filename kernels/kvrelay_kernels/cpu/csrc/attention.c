@@ -41,6 +41,8 @@ typedef struct Tile {
 typedef struct {
   const Step *step;
   int group, window;
+  float scale;
+  const float *sinks;
   const void *queries, *kv;
   void *out;
   size_t softmax_bytes;
@@ -136,11 +138,11 @@ static void clear(const Job *job, Softmax *softmax) {
 // Fills `queries`, which is [head_dim, VECTORS], with the tile's scaled queries.
 static void load_queries(const Job *job, const Tile *tile, Floats (*queries)[VECTORS]) {
   int dims = job->step->head_dim;
-  float row[PADDED(dims)], scale = 1 / sqrtf(dims);
+  float row[PADDED(dims)];
   memset(queries, 0, dims * sizeof *queries);
   for (int lane = 0; lane < tile->rows; lane++) {
     load_row(row, job->queries, job->step->dtype, query_index(job, tile, lane), dims);
-    for (int d = 0; d < dims; d++) ((float *)queries[d])[lane] = row[d] * scale;
+    for (int d = 0; d < dims; d++) ((float *)queries[d])[lane] = row[d] * job->scale;
   }
 }
 
@@ -229,6 +231,14 @@ static void attend_tile(const void *data, int task) {
   }
   if (tile->kept) return;
 
+  if (job->sinks) {  // A sink is a softmax of one key, whose value is zero.
+    clear(job, part);
+    for (int lane = 0; lane < tile->rows; lane++) {
+      int head = tile->kv_head * job->group + tile->row[lane] % job->group;
+      ((float *)part->peak)[lane] = job->sinks[head], ((float *)part->total)[lane] = 1;
+    }
+    merge(whole, part, vectors, dims);
+  }
   for (int d = 0; d < dims; d++)
     for (int v = 0; v < vectors; v++) whole->weighted[d][v] /= whole->total[v];
   float row[dims];
@@ -305,10 +315,11 @@ static int plan_prefixes(const Job *job, Tile *tiles, int count, Tile *prefixes)
   return found;
 }
 
-void paged_attention(int threads, const Step *step, int window, const void *queries, const void *kv,
-                     void *out) {
+void paged_attention(int threads, const Step *step, int window, float scale, const float *sinks,
+                     const void *queries, const void *kv, void *out) {
   int heads = step->kv_heads, group = step->heads / heads;
-  Job job = {step, group, window ? window : INT32_MAX, queries, kv, out, .tiles = NULL};
+  Job job = {step, group,        window ? window : INT32_MAX, scale, sinks, queries, kv,
+             out,  .tiles = NULL};
   job.softmax_bytes = sizeof(Softmax) + PADDED(step->head_dim) * sizeof(Floats[VECTORS]);
   size_t most = (size_t)step->tokens * CEIL_DIV(group, ROWS) * heads;
   Tile *tiles = allocate(2 * most * sizeof(Tile)), *prefixes = tiles + most;

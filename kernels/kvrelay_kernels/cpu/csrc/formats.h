@@ -4,10 +4,10 @@
 #include "vector.h"
 
 // FORMATS in library.py has the same order. FP8 is E4M3, and FP4 is E2M1.
-typedef enum { FLOAT32, BFLOAT16, FLOAT16, FP8, INT4, FP4 } Format;
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, FP8, INT4, FP4, INT8 } Format;
 
 INLINE int bits_of(Format format) {
-  return format == FLOAT32 ? 32 : format <= FLOAT16 ? 16 : format == FP8 ? 8 : 4;
+  return format == FLOAT32 ? 32 : format <= FLOAT16 ? 16 : format == FP8 || format == INT8 ? 8 : 4;
 }
 
 // Returns the address of an element. The format has at least 8 bits.

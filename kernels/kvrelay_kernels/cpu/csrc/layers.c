@@ -48,30 +48,37 @@ void add_rms_norm(int threads, Format dtype, int rows, int width, float eps, con
 typedef struct {
   Format dtype;
   int width;
+  Activation activation;
   const void *gate_up;
   void *out;
-} Activation;
+} Gating;
 
 static void activate_token(const void *data, int token) {
-  const Activation *job = data;
+  const Gating *job = data;
   int width = job->width;
   ptrdiff_t at = (ptrdiff_t)token * width;
   Floats gate[PADDED(width) / LANES], up[PADDED(width) / LANES];
   load_row((float *)gate, job->gate_up, job->dtype, 2 * at, width);
   load_row((float *)up, job->gate_up, job->dtype, 2 * at + width, width);
-  for (int i = 0; i * LANES < width; i++) up[i] *= gate[i] / (1 + exponential(-gate[i]));
+  Activation a = job->activation;
+  for (int i = 0; i * LANES < width; i++) {
+    Floats limit = splat(a.limit), x = minimum(limit, gate[i]);
+    up[i] = maximum(-limit, minimum(limit, up[i])) + a.shift;
+    up[i] *= x / (1 + exponential(-x * (a.slope + a.cubic * x * x)));
+  }
   store_row((float *)up, job->out, job->dtype, at, width);
 }
 
-void silu_and_multiply(int threads, Format dtype, int rows, int width, const void *gate_up,
-                       void *out) {
-  Activation job = {dtype, width, gate_up, out};
+void activate(int threads, Format dtype, int rows, int width, const Activation *activation,
+              const void *gate_up, void *out) {
+  Gating job = {dtype, width, *activation, gate_up, out};
   parallel_for(threads_for(threads, (ptrdiff_t)rows * width), rows, activate_token, &job);
 }
 
 typedef struct {
   const Step *step;
   float eps;
+  int norms, pairs;
   const void *qkv, *qk_norm;
   const float *cos_sin;
   void *kv, *queries;
@@ -80,15 +87,17 @@ typedef struct {
 static void rotate_token(const void *data, int token) {
   const Rotation *job = data;
   const Step *step = job->step;
-  int heads = step->heads, kv_heads = step->kv_heads, dims = step->head_dim, half = dims / 2;
-  const float *cos = job->cos_sin + (ptrdiff_t)step->positions[token] * dims, *sin = cos + half;
+  int heads = step->heads, kv_heads = step->kv_heads, dims = step->head_dim, half = job->pairs;
+  int all_heads = heads + step->halves * kv_heads;
+  const float *cos = job->cos_sin + (ptrdiff_t)step->positions[token] * 2 * half, *sin = cos + half;
   float row[PADDED(dims)], norm[PADDED(dims)];
-  for (int head = 0; head < heads + 2 * kv_heads; head++) {
+  for (int head = 0; head < all_heads; head++) {
     bool is_query = head < heads, is_value = head >= heads + kv_heads;
-    ptrdiff_t at = ((ptrdiff_t)token * (heads + 2 * kv_heads) + head) * dims;
+    ptrdiff_t at = ((ptrdiff_t)token * all_heads + head) * dims;
     load_row(row, job->qkv, step->dtype, at, dims);
-    if (job->qk_norm && !is_value) {
-      load_row(norm, job->qk_norm, step->dtype, is_query ? 0 : dims, dims);
+    int part = !is_query + is_value;
+    if (part < job->norms) {
+      load_row(norm, job->qk_norm, step->dtype, part * dims, dims);
       rms_norm(row, norm, dims, job->eps);
     }
     for (int i = 0; !is_value && i < half; i++) {
@@ -105,9 +114,9 @@ static void rotate_token(const void *data, int token) {
   }
 }
 
-void rope_and_store(int threads, const Step *step, float eps, const void *qkv, const void *qk_norm,
-                    const float *cos_sin, void *kv, void *queries) {
-  Rotation job = {step, eps, qkv, qk_norm, cos_sin, kv, queries};
+void rope_and_store(int threads, const Step *step, float eps, int norms, int pairs, const void *qkv,
+                    const void *qk_norm, const float *cos_sin, void *kv, void *queries) {
+  Rotation job = {step, eps, norms, pairs, qkv, qk_norm, cos_sin, kv, queries};
   ptrdiff_t elements = (ptrdiff_t)step->tokens * step->heads * step->head_dim;
   parallel_for(threads_for(threads, elements), step->tokens, rotate_token, &job);
 }

@@ -18,7 +18,7 @@ enum {
 };
 
 // A kind of product is its weights' format, or this one, which has the CPU's own instruction.
-enum { BFLOAT16_PAIRS = FP4 + 1 };
+enum { BFLOAT16_PAIRS = INT8 + 1 };
 #ifdef DOT_BFLOAT16
 enum { KINDS = BFLOAT16_PAIRS + 1 };
 #else
@@ -64,6 +64,7 @@ static const float INT4_FACTORS[8] = {1, 0x1p-4, 0x1p-8, 0x1p-12, 0x1p-16, 0x1p-
 INLINE Floats decode(Words words, int kind, int field) {
   if (kind == FLOAT32 || kind == BFLOAT16_PAIRS) return (Floats)words;
   if (kind == BFLOAT16) return (Floats)(field ? words & 0xFFFF0000 : words << 16);
+  if (kind == INT8) return __builtin_convertvector((Ints)(words >> 8 * field & 255) - 128, Floats);
   if (kind != INT4) return decode_small_floats(words << (32 - bits_of(kind) * (field + 1)), kind);
   Words code = field == 7 ? words >> 28 : words & (15u << 4 * field);
   return __builtin_convertvector((Ints)code, Floats);
@@ -147,12 +148,14 @@ DEFINE_TILES(float16_tiles, FLOAT16, FEW_ROWS)
 DEFINE_TILES(fp8_tiles, FP8, FEW_ROWS)
 DEFINE_TILES(int4_tiles, INT4, FEW_ROWS)
 DEFINE_TILES(fp4_tiles, FP4, FEW_ROWS)
+DEFINE_TILES(int8_tiles, INT8, FEW_ROWS)
 #ifdef DOT_BFLOAT16
 DEFINE_TILES(bfloat16_pairs_tiles, BFLOAT16_PAIRS, TILE_ROWS)
 #endif
 
 static Tiles *const TILES[KINDS] = {
-    float32_tiles,        bfloat16_tiles, float16_tiles, fp8_tiles, int4_tiles, fp4_tiles,
+    float32_tiles,        bfloat16_tiles, float16_tiles, fp8_tiles,
+    int4_tiles,           fp4_tiles,      int8_tiles,
 #ifdef DOT_BFLOAT16
     bfloat16_pairs_tiles,
 #endif
@@ -189,7 +192,7 @@ INLINE void multiply_coded_span(Format format, int rows, Span span) {
 INLINE void load_scales(Format format, const Matrix *matrix, int expert, ptrdiff_t index,
                         float *restrict scales, float *restrict negated_zeros) {
   const uint8_t *bytes = matrix->scales, *zeros = matrix->zeros;
-  if (format == FP4) {
+  if (format == FP4 && !matrix->factors) {
     uint32_t powers[PANEL];
     for (int i = 0; !matrix->bases && i < PANEL; i++) powers[i] = bytes[index * PANEL + i];
     for (int i = 0; matrix->bases && i < PANEL / 2; i++) {
@@ -216,7 +219,7 @@ INLINE void sum_spans(int kind, const Job *job, Slab slab, int panel_of_expert,
                       float (*totals)[PANEL]) {
   const Matrix *matrix = job->product.matrix;
   int inputs = PADDED(matrix->inputs), fields = inputs_per_word(kind);
-  bool has_scales = kind == FP8 || kind == INT4 || kind == FP4;
+  bool has_scales = kind == FP8 || kind == INT4 || kind == FP4 || kind == INT8;
   ptrdiff_t panel = (ptrdiff_t)slab.expert * job->panels + panel_of_expert;
   ptrdiff_t group = has_scales ? panel * CEIL_DIV(matrix->inputs, matrix->group_size) : 0;
   ALIGNED float scales[PANEL], negated_zeros[PANEL];
@@ -254,8 +257,11 @@ static void multiply_panel(const void *data, int task) {
   }
 
   int count = MIN(PANEL, outputs - panel * PANEL);
-  if (product->bias) load_row(bias, product->bias, product->dtype, panel * PANEL, count);
+  ptrdiff_t first = (ptrdiff_t)slab.expert * outputs + panel * PANEL;
+  const float *factors = product->matrix->factors;
+  if (product->bias) load_row(bias, product->bias, product->dtype, first, count);
   for (int row = 0; row < slab.rows; row++) {
+    for (int i = 0; factors && i < count; i++) totals[row][i] *= factors[first + i];
     for (int i = 0; product->bias && i < count; i++) totals[row][i] += bias[i];
     ptrdiff_t at = (ptrdiff_t)(slab.first + row) * outputs + panel * PANEL;
     store_row(totals[row], product->out, product->dtype, at, count);
@@ -323,6 +329,13 @@ void linear(int threads, const Matrix *matrix, Format dtype, int rows, const voi
   Matrix first = *matrix;
   first.experts = 1;
   multiply(threads, &(Product){&first, dtype, x, bias, out, .starts = (int[]){0, rows}});
+}
+
+void batched_linear(int threads, const Matrix *matrix, Format dtype, int rows, const void *x,
+                    void *out) {
+  int starts[matrix->experts + 1];
+  for (int i = 0; i <= matrix->experts; i++) starts[i] = i * rows;
+  multiply(threads, &(Product){matrix, dtype, x, NULL, out, .starts = starts});
 }
 
 typedef struct {

@@ -2,7 +2,7 @@
 #include "ops.h"
 
 // library.py has the same ops in the same order, and declares the same fields.
-typedef enum { EMBED, LINEAR, EXPERTS, NORM, ACTIVATION, ROPE, ATTENTION } Op;
+typedef enum { EMBED, LINEAR, BATCHED, EXPERTS, NORM, ACTIVATION, ROPE, ATTENTION } Op;
 
 typedef union {
   int i;
@@ -24,19 +24,22 @@ bool replay(int threads, int count, const Call *calls) {
         if (!embed(threads, a[0].p, a[1].i, a[2].i, a[3].p, a[4].p)) return false;
         break;
       case LINEAR: linear(threads, a[0].p, a[1].i, a[2].i, a[3].p, a[4].p, a[5].p); break;
+      case BATCHED: batched_linear(threads, a[0].p, a[1].i, a[2].i, a[3].p, a[4].p); break;
       case EXPERTS:
-        mix_experts(threads, a[0].p, a[1].p, a[2].i, a[3].i, a[4].i, a[5].i, a[6].p, a[7].p,
-                    a[8].p);
+        mix_experts(threads, a[0].p, a[1].p, a[2].i, a[3].i, a[4].p, a[5].p, a[6].p, a[7].p);
         break;
       case NORM:
         add_rms_norm(threads, a[0].i, a[1].i, a[2].i, a[3].f, a[4].p, a[5].p, a[6].p, a[7].p,
                      a[8].p);
         break;
-      case ACTIVATION: silu_and_multiply(threads, a[0].i, a[1].i, a[2].i, a[3].p, a[4].p); break;
+      case ACTIVATION: activate(threads, a[0].i, a[1].i, a[2].i, a[3].p, a[4].p, a[5].p); break;
       case ROPE:
-        rope_and_store(threads, a[0].p, a[1].f, a[2].p, a[3].p, a[4].p, a[5].p, a[6].p);
+        rope_and_store(threads, a[0].p, a[1].f, a[2].i, a[3].i, a[4].p, a[5].p, a[6].p, a[7].p,
+                       a[8].p);
         break;
-      case ATTENTION: paged_attention(threads, a[0].p, a[1].i, a[2].p, a[3].p, a[4].p); break;
+      case ATTENTION:
+        paged_attention(threads, a[0].p, a[1].i, a[2].f, a[3].p, a[4].p, a[5].p, a[6].p);
+        break;
     }
   }
   return true;

@@ -23,6 +23,7 @@ class Run(Struct, tag=True):
 
     spans: list[tuple[int, int, list[int]]]
     is_eager: bool
+    window_pages: list[list[int]] = []
 
 
 class CaptureGraphs(Struct, tag=True):
@@ -31,10 +32,12 @@ class CaptureGraphs(Struct, tag=True):
 
 class ReadPages(Struct, tag=True):
     pages: list[int]
+    group: int = 0
 
 
 class WritePages(Struct, tag=True):
     pages: list[int]
+    group: int = 0
 
 
 Command = Join | MakePool | Run | CaptureGraphs | ReadPages | WritePages

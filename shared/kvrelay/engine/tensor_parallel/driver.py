@@ -107,38 +107,40 @@ class TpRunner(ModelRunner):
         tp_workers.tell(MakePool(fingerprint, capacity))
         super().__init__(model, fingerprint, capacity, kv_only=kv_only, tower=tower)
         self._tp_workers = tp_workers
-        size = model.shard.size
-        self._heads = [Shard(rank, size).kv_heads(self.config) for rank in range(size)]
 
     def run(
         self,
         spans: Sequence[Span],
         sampled: Tensor | None = None,
         embeddings: Embeddings | None = None,
+        window_pages: Sequence[Sequence[int]] = (),
     ) -> Tensor:
         shapes = [(len(span.tokens), span.start, list(span.pages)) for span in spans]
-        self._tp_workers.tell(Run(shapes, is_eager=embeddings is not None))
-        return super().run(spans, sampled, embeddings)
+        self._tp_workers.tell(Run(shapes, embeddings is not None, list(map(list, window_pages))))
+        return super().run(spans, sampled, embeddings, window_pages)
 
     def capture_graphs(self, capture: Capture) -> None:
         self._tp_workers.tell(CaptureGraphs())
         super().capture_graphs(on_every_rank(capture, self.device))
 
-    def read_pages(self, pages: Sequence[int]) -> Tensor:
-        self._tp_workers.tell(ReadPages(list(pages)))
-        whole = self.pool.new_empty(len(pages), *self.page_shape)
-        for rank, part in enumerate(self._parts(whole)):
-            part.copy_(
-                receive(part.new_empty(part.shape), rank) if rank else super().read_pages(pages)
-            )
+    def read_pages(self, pages: Sequence[int], group: int = 0) -> Tensor:
+        self._tp_workers.tell(ReadPages(list(pages), group))
+        whole = self.pool.new_empty(len(pages), *self.page_shapes[group])
+        own, *others = self._parts(whole, group)
+        own.copy_(super().read_pages(pages, group))
+        for rank, part in enumerate(others, 1):
+            if not Shard(rank, self.model.shard.size).holds_a_copy(self.config.of_group(group)):
+                part.copy_(receive(part.new_empty(part.shape), rank))
         return whole
 
-    def write_pages(self, pages: Sequence[int], data: Tensor) -> None:
-        self._tp_workers.tell(WritePages(list(pages)))
-        own, *others = self._parts(data)
+    def write_pages(self, pages: Sequence[int], data: Tensor, group: int = 0) -> None:
+        self._tp_workers.tell(WritePages(list(pages), group))
+        own, *others = self._parts(data, group)
         for rank, part in enumerate(others, 1):
             send(part, rank)
-        super().write_pages(pages, own.contiguous())
+        super().write_pages(pages, own.contiguous(), group)
 
-    def _parts(self, pages: Tensor) -> list[Tensor]:
-        return [pages.narrow(HEADS, heads.start, width(heads)) for heads in self._heads]
+    def _parts(self, pages: Tensor, group: int) -> list[Tensor]:
+        size, config = self.model.shard.size, self.config.of_group(group)
+        ranks = (Shard(rank, size).kv_heads(config) for rank in range(size))
+        return [pages.narrow(HEADS, heads.start, width(heads)) for heads in ranks]

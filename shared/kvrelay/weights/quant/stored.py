@@ -8,6 +8,7 @@ from kvrelay.errors import StartupError
 from kvrelay.weights.checkpoint import Checkpoint
 from kvrelay.weights.quant.values import QuantizedValues
 from kvrelay.weights.shard import Projection, covering
+from kvrelay_kernels.matrix import INT8_MIDDLE
 
 SCALE_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float8_e8m0fnu)
 IN_ORDER = (0, 1, 2, 3, 4, 5, 6, 7)
@@ -25,6 +26,9 @@ class Reader:
     def __init__(
         self, checkpoint: Checkpoint, scheme: QuantizationConfig, projection: Projection
     ) -> None:
+        if scheme.others:
+            format = _stored_format(checkpoint, projection)
+            scheme = next((each for each in scheme.others if each.format == format), scheme)
         self._checkpoint, self._scheme, self._projection = checkpoint, scheme, projection
         self._outputs, self._inputs = projection.shape[-2:]
         self._group_size = scheme.group_size or self._inputs
@@ -32,7 +36,11 @@ class Reader:
     def read(self) -> QuantizedValues:
         if self._scheme.format == "fp8":
             return self._fp8()
-        if self._scheme.method == "compressed-tensors":
+        if self._scheme.format == "nvfp4":
+            return self._nvfp4()
+        if self._scheme.format == "int8":
+            return self._int8()
+        if self._scheme.method in ("compressed-tensors", "mxfp4"):
             return self._compressed_tensors()
         return self._awq_or_gptq()
 
@@ -46,6 +54,29 @@ class Reader:
         scales = self._scales(f"{name}_scale_inv" if is_inverse else f"{name}_scale")
         return QuantizedValues("fp8", codes, self._group_size, scales)
 
+    def _nvfp4(self) -> QuantizedValues:
+        name, size, is_modelopt = (
+            self._projection.name,
+            self._group_size,
+            self._scheme.method == "modelopt",
+        )
+        codes = self._along_inputs(name if is_modelopt else f"{name}_packed", torch.uint8)
+        scales = self._cells(f"{name}_scale", (torch.float8_e4m3fn,), wide=size).view(torch.uint8)
+        # ModelOpt stores the tensor's factor, and compressed-tensors what it divides by.
+        whole = f"{name}_scale_2" if is_modelopt else f"{name}_global_scale"
+        factor = self._cells(whole, SCALE_DTYPES, self._outputs, self._inputs).float().flatten()
+        factors = (factor if is_modelopt else 1 / factor).expand(len(codes))
+        return QuantizedValues("nvfp4", codes, size, scales, factors=factors)
+
+    def _int8(self) -> QuantizedValues:
+        name = self._projection.name
+        if name in self._checkpoint:
+            codes = self._cells(name, (torch.int8,)).view(torch.uint8) ^ INT8_MIDDLE
+        else:  # Packed codes already count up from the middle.
+            words = self._cells(f"{name}_packed", (torch.int32,), wide=4).contiguous()
+            codes = _trim(words.view(torch.uint8), 1, self._projection.columns, 4)
+        return self._integers(codes, self._scales(f"{name}_scale"), None, f"{name}_g_idx")
+
     def _compressed_tensors(self) -> QuantizedValues:
         name, size = self._projection.name, self._group_size
         if self._scheme.format == "mxfp4":
@@ -56,7 +87,7 @@ class Reader:
         zeros = None
         if self._scheme.has_zeros:
             zeros = self._along_outputs(f"{name}_zero_point", size, IN_ORDER, is_transposed=False)
-        return self._int4(codes, self._scales(f"{name}_scale"), zeros, f"{name}_g_idx")
+        return self._integers(codes, self._scales(f"{name}_scale"), zeros, f"{name}_g_idx")
 
     def _awq_or_gptq(self) -> QuantizedValues:
         stem, size = self._projection.name.removesuffix("weight"), self._group_size
@@ -69,9 +100,9 @@ class Reader:
         if self._scheme.method == "gptq":  # its first version stores one less
             zeros = (zeros + 1) & 15
         scales = self._scales(f"{stem}scales", is_transposed=True)
-        return self._int4(codes, scales, zeros, f"{stem}g_idx")
+        return self._integers(codes, scales, zeros, f"{stem}g_idx")
 
-    def _int4(
+    def _integers(
         self, codes: Tensor, scales: Tensor, zeros: Tensor | None, g_idx: str
     ) -> QuantizedValues:
         """With activation order, `g_idx` scatters each group's inputs. Sorting gathers them."""
@@ -89,7 +120,7 @@ class Reader:
                     )
                 order = places.to(codes.device)
                 codes = codes[:, order]
-        return QuantizedValues("int4", codes, self._group_size, scales, zeros, order)
+        return QuantizedValues(self._scheme.format, codes, self._group_size, scales, zeros, order)
 
     def _scales(self, name: str, *, is_transposed: bool = False) -> Tensor:
         tall = self._scheme.group_outputs or self._outputs
@@ -125,6 +156,19 @@ class Reader:
         tensor = tensor.T if is_transposed else tensor
         part = covering(projection.rows, tall), covering(projection.columns, wide)
         return tensor[part].to(self._checkpoint.device)
+
+
+def _stored_format(checkpoint: Checkpoint, projection: Projection) -> str | None:
+    name = projection.name
+    if (tensor := checkpoint.peek(name)) is not None:
+        return {torch.float8_e4m3fn: "fp8", torch.int8: "int8", torch.uint8: "nvfp4"}.get(
+            tensor.dtype
+        )
+    if (tensor := checkpoint.peek(f"{name}_packed")) is None:
+        return None
+    if tensor.dtype == torch.uint8:
+        return "nvfp4" if f"{name}_global_scale" in checkpoint else "mxfp4"
+    return "int8" if 4 * tensor.shape[-1] >= projection.shape[-1] else "int4"
 
 
 def _nibbles(words: Tensor) -> Tensor:
