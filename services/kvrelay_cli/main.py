@@ -26,6 +26,7 @@ from kvrelay.options import (
     ListenOptions,
 )
 from kvrelay_cli.command_line import parse_service
+from kvrelay_cli.commands.batch.command import BatchOptions, batch
 from kvrelay_cli.commands.bench import kernels
 from kvrelay_cli.commands.bench.command import bench
 from kvrelay_cli.commands.bench.options import (
@@ -74,6 +75,10 @@ SERVICES: dict[str, tuple[str, Flags]] = {
 }
 CLIENTS: dict[str, tuple[str, Flags]] = {
     "chat": ("talk to a served model", {RemoteOptions: None, ChatOptions: None}),
+    "batch": (
+        "run a JSONL file of requests in the format of OpenAI's Batch API",
+        {BatchOptions: None, RemoteOptions: ("url", "api_key", "timeout_seconds")},
+    ),
     "bench": (
         "measure any OpenAI-compatible server under load",
         dict.fromkeys((RemoteOptions, Shape, RequestOptions, Limits, OutputOptions)),
@@ -122,6 +127,8 @@ def make_parser() -> argparse.ArgumentParser:
     command.add_argument("file", metavar="FILE")
     add("check", TOOLS["check"][0], "[options]")
     add("chat", CLIENTS["chat"][0], "[options]")
+    command = add("batch", CLIENTS["batch"][0], "INPUT --output FILE [options] [-- SERVE FLAGS]")
+    command.add_argument("input", metavar="INPUT", type=Path, help="a request on each line")
 
     command = add("bench", CLIENTS["bench"][0], "[WORKLOAD ...] [options]")
     command.add_argument("workloads", metavar="WORKLOAD", nargs="*", help=WORKLOADS_HELP)
@@ -140,7 +147,7 @@ def main() -> None:
     start_logging("kvrelay")
     try:
         is_service = bool(words) and words[0] in SERVICES
-        _run_command(_start_service(words) if is_service else make_parser().parse_args(words))
+        _run_command(_start_service(words) if is_service else _parse_line(words))
     except StartupError as error:
         logger.error("error: %s", error)
         sys.exit(STARTUP_FAILED)
@@ -148,6 +155,12 @@ def main() -> None:
         sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:  # as after `| head`; an ordinary exit would flush, and fail again
         os._exit(128 + signal.SIGPIPE)
+
+
+def _parse_line(words: list[str]) -> argparse.Namespace:
+    """For `batch`, the words after `--` are the flags of the server that it starts."""
+    end = words.index("--") if words[:1] == ["batch"] and "--" in words else len(words)
+    return make_parser().parse_args(words[:end], argparse.Namespace(serve_flags=words[end + 1 :]))
 
 
 def parse_service_line(words: list[str]) -> argparse.Namespace:
@@ -187,6 +200,11 @@ def _run_command(args: argparse.Namespace) -> None:
                 sys.exit(CHECK_FAILED)
         case "chat":
             chat(read(RemoteOptions), read(ChatOptions))
+        case "batch":
+            options, server = read(BatchOptions), read(RemoteOptions)
+            has_url = is_given(RemoteOptions, "url", args, os.environ)
+            if batch(args.input, options, server, args.serve_flags, has_url=has_url):
+                sys.exit(REQUESTS_FAILED)
         case "bench":
             server, shape, requests = read(RemoteOptions), read(Shape), read(RequestOptions)
             run = asyncio.run(

@@ -1,6 +1,6 @@
-"""An OpenAI-compatible server, as `kvrelay chat` and `kvrelay bench` call it.
+"""An OpenAI-compatible server, as `kvrelay chat`, `bench` and `batch` call it.
 
-Nothing is retried: a benchmark must count every failure, and a person can ask again.
+Nothing is retried here: a benchmark must count every failure, and a person can ask again.
 """
 
 from collections.abc import AsyncIterator
@@ -21,6 +21,8 @@ CONNECT_SECONDS = 10
 KEEP_ALIVE_SECONDS = 2  # less than servers allow, so that none closes a connection as it is reused
 MAX_EVENT_BYTES = 2**23
 MAX_ERROR_BYTES = 2**16
+# These statuses tell of the key, the connection or the server, and not of what was asked.
+NOT_SERVED = 401, 403, 408, 502, 503, 504
 
 
 class RemoteOptions(Struct, frozen=True, kw_only=True):
@@ -51,6 +53,16 @@ class RemoteError(StartupError):
 class Model(Struct):
     id: str
     max_model_len: int | None = None
+    owned_by: str | None = None
+    is_listed: bool = True
+
+
+class Answer(Struct):
+    status: int
+    body: Any
+    problem: str | None
+    request_id: str | None
+    retry_after: int
 
 
 class Delta(Struct, frozen=True):
@@ -129,7 +141,7 @@ class Remote:
             with suppress(*_BAD_JSON):
                 listed = msgspec.json.decode(await response.read(), type=_Models).data
         if name:
-            return next((each for each in listed if each.id == name), Model(name))
+            return next((each for each in listed if each.id == name), Model(name, is_listed=False))
         if not listed:
             raise RemoteError(
                 f"{self.url}/models lists no model (status {response.status}); "
@@ -156,13 +168,35 @@ class Remote:
         if not is_whole:
             raise RemoteError(f"{self.url}{path} did not stream a reply to its end")
 
+    async def post(self, path: str, body: bytes) -> Answer:
+        """Returns a whole reply, or a refusal of this request. The caller sets the deadline."""
+        timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS)
+        async with self._request(path, body, timeout=timeout) as response:
+            if response.status in NOT_SERVED:
+                raise await self._refusal(response)
+            data = await response.read()
+            try:
+                reply = msgspec.json.decode(data)
+            except _BAD_JSON:
+                if response.ok:
+                    raise
+                reply = data.decode(errors="replace")  # a proxy refuses in HTML
+        wait = response.headers.get("Retry-After", "")
+        return Answer(
+            status=response.status,
+            body=reply,
+            problem=None if response.ok else _message(data) or "no reason given",
+            request_id=response.headers.get("X-Request-Id"),
+            retry_after=int(wait) if wait.isdecimal() else 0,
+        )
+
     @asynccontextmanager
     async def _request(
-        self, path: str, data: bytes | None = None
+        self, path: str, data: bytes | None = None, **more: Any
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        method = "POST" if data else "GET"
+        method, url = "POST" if data else "GET", self.url + path
         try:
-            async with self._session.request(method, self.url + path, data=data) as response:
+            async with self._session.request(method, url, data=data, **more) as response:
                 yield response
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
             raise RemoteError(

@@ -98,6 +98,7 @@ def manual(pytestconfig):
     [
         (SERVICES, ["configuration.md"]),
         (["chat"], ["clients.md", "`kvrelay chat`"]),
+        (["batch"], ["batch.md", "Flags"]),
         (["bench", "bench plot"], ["benchmarking.md"]),
     ],
 )

@@ -7,6 +7,7 @@ import pytest
 
 SHARED_MEMORY_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 KERNELS = {
+    "_activate",
     "_apply_masks",
     "_add_rms_norm",
     "_attend",
@@ -15,7 +16,6 @@ KERNELS = {
     "_find_cutoffs",
     "_merge_splits",
     "_rope_and_store",
-    "_silu_and_multiply",
 }
 
 
