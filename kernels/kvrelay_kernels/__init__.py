@@ -21,6 +21,7 @@ from kvrelay_kernels.options import (
     AttentionOptions,
     ExpertOptions,
 )
+from kvrelay_kernels.states import DeltaWeights, StateBatch
 
 Backend = Literal["triton", "cpu", "torch"]
 
@@ -81,6 +82,16 @@ class Kernels(Protocol):
         options: AttentionOptions = USUAL_ATTENTION,
     ) -> Tensor:
         """Causal attention of each query to the last `window` keys of its sequence, or to all."""
+
+    def gated_delta(
+        self, qkvz: Tensor, gates: Tensor, states: Tensor, batch: StateBatch, weights: DeltaWeights
+    ) -> Tensor:
+        """Runs a gated delta net: its convolution, its recurrence and its gated norm.
+
+        A row of `qkvz` has a token's queries, keys, values and output gates, and one of `gates` its
+        logits of beta and then its time steps. `states` is float32 `[slots, key_heads, floats]`.
+        Returns `[tokens, value_heads * value_dim]`.
+        """
 
     def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """Each row's first half is the gate, and its second what the gate multiplies."""

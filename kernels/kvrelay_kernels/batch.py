@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay_kernels.splits import MOST_SPLITS
+from kvrelay_kernels.states import StateBatch
 from kvrelay_kernels.tiles import (
     LONG,
     LONG_TILE_ROWS,
@@ -87,6 +88,7 @@ class RaggedBatch:
     memo: dict[Hashable, Any] = field(default_factory=dict, compare=False, repr=False)
     # For each token, where its sequence's page ids begin in `pages`. CPU attention needs no tiles.
     page_starts: Tensor = _NOT_GIVEN
+    states: StateBatch | None = None  # for layers that keep a recurrent state
 
     def __post_init__(self) -> None:
         if self.page_starts is _NOT_GIVEN:

@@ -32,6 +32,7 @@ class Generation(Sequence):
         self.prompt_len = request.prompt_len
         self.max_length = request.prompt_len + request.sampling.max_tokens
         self.request_id, self.tenant = request.request_id, request.tenant
+        self.branches.update(request.branches)
         if request.holder:
             self.sources.append(Source(request.holder.endpoint, request.holder.pages))
         for prefill in filter(None, (request.prefill, request.spare_prefill)):
@@ -53,6 +54,12 @@ class Generation(Sequence):
         # The last allowed token predicts nothing, so it is not run, unless it is the prompt's.
         end = len(self.tokens) if self.is_growing else max(self.max_length - 1, self.prompt_len)
         return end - self.num_computed
+
+    @property
+    def num_certain(self) -> int:
+        """A placeholder is certain too, unless a lazy grammar may take hold at its token."""
+        at = self.num_committed
+        return at + (at < len(self.tokens) and self.tokens[at] < 0 and not self.guide)
 
     @property
     def is_growing(self) -> bool:

@@ -38,7 +38,7 @@ def scheduler_for(group, pages, page_size, step_tokens, **host):
     windows = WindowCache(group, window_pages, page_size, step_tokens, **host)
     hooks = {"on_admit": lambda _: None, "on_preempt": lambda _: None}
     return Scheduler(
-        RadixCache(pages), step_tokens=step_tokens, max_running=8, windows=windows, **hooks
+        RadixCache(pages), step_tokens=step_tokens, max_running=8, sparse=windows, **hooks
     )
 
 

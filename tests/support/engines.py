@@ -159,4 +159,4 @@ class Pair:
         for engine in (self.decode, self.prefill):
             assert engine.is_idle
             assert engine.cache.counts().pinned == 0
-            assert not (engine.windows and engine.windows.num_pinned)
+            assert not (engine.sparse and engine.sparse.num_pinned)

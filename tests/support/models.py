@@ -57,6 +57,16 @@ SIGMOID_MOE = {
 LATENT = {"kv_lora_rank": 48, "qk_rope_head_dim": 8, "qk_nope_head_dim": 20, "v_head_dim": 32}
 LATENT |= SIGMOID_MOE | {"num_key_value_heads": 6}
 GEMMA4 = MIXED | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 5.0}
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+HYBRID_MOE = HYBRID | QWEN3_MOE | {"shared_expert_intermediate_size": 160}
 FIRST_FAMILIES = {
     "llama": ("Llama", {"tie_word_embeddings": False}),
     "llama3": ("Llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
@@ -138,6 +148,12 @@ FAMILIES = FIRST_FAMILIES | {
         "Glm4MoeLite",
         LATENT | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
     ),
+    "qwen3.5": ("Qwen3_5Text", HYBRID | {"attention_bias": True}),
+    "qwen3.5-moe": (
+        "Qwen3_5MoeText",
+        HYBRID_MOE | {"layer_types": ["linear_attention"] * 2 + ["full_attention"]},
+    ),
+    "qwen3-next": ("Qwen3Next", HYBRID_MOE | {"mlp_only_layers": [0], "norm_topk_prob": False}),
     "through-transformers": ("Cohere2", MIXED | {"logit_scale": 0.5}),
 }
 # They begin as zeros or ones, which would hide a mistake.
@@ -215,6 +231,8 @@ class TinyModel(Oracle):
         for parameter_name, parameter in model.named_parameters():
             is_gain = "norm" in parameter_name or parameter_name.endswith("scale")
             parameter.data.normal_(mean=float(is_gain), std=0.15)
+            if parameter_name.endswith("A_log"):  # so that some heads remember a whole prompt
+                parameter.data.uniform_(-5, 0)
         for buffer_name, buffer in model.named_buffers():
             if buffer_name.endswith(BUFFERS):
                 buffer.normal_(mean=float("scalar" in buffer_name), std=0.15)

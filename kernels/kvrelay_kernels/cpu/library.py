@@ -53,6 +53,16 @@ class MixtureStruct(ctypes.Structure):
     )
 
 
+class DeltaStruct(ctypes.Structure):
+    _fields_ = (
+        *_fields(
+            "dtype spans key_heads group key_dim value_dim num_taps",
+            "starts sources stops targets taps rates step_bias norm",
+        ),
+        ("eps", c_float),
+    )
+
+
 class _Argument(ctypes.Union):
     _fields_ = ("i", c_int), ("f", c_float), ("p", c_void_p)
 
@@ -74,6 +84,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "rope_and_store": (None, [c_int, _STEP, c_float, c_int, c_int, *[c_void_p] * 5]),
     "paged_attention": (None, [c_int, _STEP, c_int, c_float, *[c_void_p] * 4]),
     "replay": (c_bool, [c_int, c_int, ctypes.POINTER(CallStruct)]),
+    "gated_delta": (None, [c_int, ctypes.POINTER(DeltaStruct), *[c_void_p] * 4]),
     "copy_pages": (c_bool, [c_int, c_bool, *[c_int] * 6, *[c_void_p] * 3]),
     "sample": (None, [*[c_int] * 3, *[c_void_p] * 5]),
     "instructions": (c_char_p, []),

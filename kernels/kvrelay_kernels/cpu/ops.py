@@ -12,7 +12,14 @@ from torch import Tensor, get_num_threads
 
 from kvrelay_kernels import reference
 from kvrelay_kernels.batch import RaggedBatch, SamplingBatch
-from kvrelay_kernels.cpu.library import FORMATS, ActivationStruct, MixtureStruct, StepStruct, native
+from kvrelay_kernels.cpu.library import (
+    FORMATS,
+    ActivationStruct,
+    DeltaStruct,
+    MixtureStruct,
+    StepStruct,
+    native,
+)
 from kvrelay_kernels.cpu.panels import lay_out
 from kvrelay_kernels.matrix import PackedWeight
 from kvrelay_kernels.options import (
@@ -24,6 +31,7 @@ from kvrelay_kernels.options import (
     ExpertOptions,
 )
 from kvrelay_kernels.reference.sampling import filter_cutoff
+from kvrelay_kernels.states import DeltaWeights, StateBatch
 
 
 def _address(tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int | None:
@@ -250,6 +258,37 @@ def paged_attention(
         get_num_threads(), step, window or 0, scale, sinks, given, kv.data_ptr(), out.data_ptr()
     )
     return out[..., -options.value_dim :] if options.value_dim else out
+
+
+def gated_delta(
+    qkvz: Tensor, gates: Tensor, states: Tensor, batch: StateBatch, weights: DeltaWeights
+) -> Tensor:
+    dtype, tokens, (slots, key_heads, _) = qkvz.dtype, len(qkvz), states.shape
+    taps, heads, value_dim = len(weights.taps), len(weights.rates), len(weights.norm)
+    if heads % key_heads or taps < 2:
+        raise ValueError(f"cannot run {heads} value heads on {key_heads}, with {taps} taps")
+    group, key_dim, spans = heads // key_heads, weights.key_dim, len(batch.starts) - 1
+    channels = 2 * key_dim + group * value_dim
+    floats = (taps - 1) * channels + group * key_dim * value_dim
+    net = DeltaStruct(
+        *(FORMATS[dtype], spans, key_heads, group, key_dim, value_dim, taps),
+        _address(batch.starts, torch.int32, spans + 1),
+        *(_address(x, torch.int32, tokens) for x in (batch.sources, batch.stops, batch.targets)),
+        _address(weights.taps, torch.float32, taps, key_heads * channels),
+        *(_address(x, torch.float32, heads) for x in (weights.rates, weights.step_bias)),
+        _address(weights.norm, torch.float32, value_dim),
+        weights.eps,
+    )
+    out = qkvz.new_empty((tokens, heads * value_dim))
+    native().gated_delta(
+        get_num_threads(),
+        net,
+        _address(qkvz, dtype, tokens, key_heads * channels + heads * value_dim),
+        _address(gates, dtype, tokens, 2 * heads),
+        _address(states, torch.float32, slots, key_heads, floats),
+        out.data_ptr(),
+    )
+    return out
 
 
 def sample(logits: Tensor, batch: SamplingBatch) -> Tensor:

@@ -1,6 +1,7 @@
 """The plain torch back end. `kvrelay_kernels.Kernels` documents each op."""
 
 from kvrelay_kernels.reference.attention import paged_attention
+from kvrelay_kernels.reference.delta import gated_delta
 from kvrelay_kernels.reference.gemm import (
     batched_linear,
     embed,
@@ -25,6 +26,7 @@ __all__ = [
     "apply_masks",
     "batched_linear",
     "embed",
+    "gated_delta",
     "gather_pages",
     "lay_out",
     "linear",

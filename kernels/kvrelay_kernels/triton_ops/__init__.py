@@ -2,6 +2,7 @@
 
 from kvrelay_kernels.reference import batched_linear, embed, lay_out, new_pool
 from kvrelay_kernels.triton_ops.attention import paged_attention
+from kvrelay_kernels.triton_ops.delta import gated_delta
 from kvrelay_kernels.triton_ops.experts import mix_experts
 from kvrelay_kernels.triton_ops.gemm import linear, quantized_matmul
 from kvrelay_kernels.triton_ops.layers import (
@@ -20,6 +21,7 @@ __all__ = [
     "apply_masks",
     "batched_linear",
     "embed",
+    "gated_delta",
     "gather_pages",
     "lay_out",
     "linear",

@@ -59,7 +59,7 @@ class ModelDrafter:
             max_running=runner.capacity.sequences,
             on_admit=lambda _: None,
             on_preempt=lambda _: None,
-            windows=runner.new_window_cache(),
+            sparse=runner.new_sparse_cache(),
         )
         self._shadows: dict[Generation, _Shadow] = {}
 
@@ -103,7 +103,7 @@ class ModelDrafter:
     ) -> list[tuple[_Shadow, int]]:
         if not chunks:
             return []
-        hidden = self._runner.run(spans_of(chunks), window_pages=self._scheduler.reserve(chunks))
+        hidden = self._runner.run(spans_of(chunks), tables=self._scheduler.reserve(chunks))
         ready, rows, end_row = [], [], 0
         for shadow, start, end in chunks:
             self._scheduler.advance(shadow, end)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from hashlib import sha256
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from kvrelay.config.model import ModelInfo
@@ -261,6 +262,7 @@ class InputProcessor:
         unshared = None if scope else secrets.token_bytes(16)
         root = root_hash(fingerprint, *(scope or ()), unshared)
         hashes = page_hashes(root, prompt.packed, fingerprint.page_size, prompt.images)
+        branches = self._branches(prompt, fingerprint.page_size)
         for seed in _seeds(request.sampling):
             yield Job(
                 prompt=prompt.packed,
@@ -275,8 +277,19 @@ class InputProcessor:
                 pin=pin,
                 traceparent=caller.traceparent,
                 images=prompt.images,
+                branches=branches,
                 request_id=request.id,
             )
+
+    def _branches(self, prompt: Prompt, page_size: int) -> tuple[int, ...] | None:
+        """Other conversations share the first message, which holds the system prompt and tools.
+
+        The next turn shares all the messages, but its template may rewrite what follows the last.
+        """
+        if not self.config.recurrent_group:
+            return None
+        ends = np.flatnonzero(np.isin(prompt.packed, list(self._eos))).tolist()
+        return tuple((at + 1) // page_size for at in ends[:1] + ends[-1:])
 
 
 def _seeds(params: SamplingParams) -> Iterator[int]:

@@ -23,6 +23,10 @@ class Chains(set[bytes]):
         self.update(new := names[known:])
         return new
 
+    def branches(self, names: Sequence[bytes]) -> list[int]:
+        """Returns the lengths after which other chains part from one of the chains, or end."""
+        return list(compress(range(1, len(names) + 1), map(self._spare_uses.__contains__, names)))
+
     def remove_chain(self, names: Sequence[bytes]) -> None:
         is_shared = map(self._spare_uses.__contains__, reversed(names))
         kept = next(compress(range(len(names), 0, -1), is_shared), 0)

@@ -27,6 +27,8 @@ from kvrelay_gateway.scheduling.tenants import Room, Tenant, choose_victim
 from kvrelay_gateway.scheduling.versions import Version, ready_versions
 from kvrelay_gateway.scheduling.workers import WorkerView, discount
 
+MAX_QUEUED_BRANCHES = 4  # of one prompt, at each of which a worker is asked for a snapshot
+
 
 class HeldPages:
     """These are the pages that some worker has, or soon will."""
@@ -52,6 +54,7 @@ class Dispatcher:
         self.on_preempt: Callable[[Job, WorkerView], None] = lambda job, worker: None
         self._new_queue = partial(WaitingQueue, policy, max_overtake_seconds, self.held)
         self._fetch_cost = fetch_cost
+        self._queued = Chains()  # the prompts of the queued jobs that have `branches`
         self._turns = itertools.count(1)
         # The versions that were ready when `stranded` was last brought up to date.
         self._known_versions: set[Fingerprint | None] | None = None
@@ -75,6 +78,8 @@ class Dispatcher:
     def submit(self, job: Job) -> None:
         job.state = JobState.QUEUED
         self._tenant_of(job).queue.add(job)
+        if job.branches is not None:
+            self._queued.add_chain(job.names)
 
     def route(
         self, job: Job, decodes: list[WorkerView], prefills: list[WorkerView]
@@ -226,6 +231,9 @@ class Dispatcher:
                 yield job, route
 
     def _start(self, job: Job, route: Route) -> None:
+        if job.branches is not None and job.state is JobState.QUEUED:
+            queued = self._queued.branches(job.names)[-MAX_QUEUED_BRANCHES:]
+            job.branches = (*job.branches, *queued, job.pages_in(self.held))
         self._take_out(job)
         tenant, decode = self._tenant_of(job), route.decode
         job.state, self.routes[job] = JobState.PREFILLING, route
@@ -260,6 +268,8 @@ class Dispatcher:
             del self.stranded[job]
         elif job.state is JobState.QUEUED:
             self.tenants[job.tenant].queue.remove(job)
+            if job.branches is not None:
+                self._queued.remove_chain(job.names)
         elif job.state is JobState.INTERRUPTED:
             del self.tenants[job.tenant].interrupted[job]
         else:

@@ -55,6 +55,8 @@ class Job:
     pin: VersionPin = field(default_factory=VersionPin)
     traceparent: str = ""
     images: Images = ()
+    # For a model with recurrent layers, the lengths in pages after which others may part from it.
+    branches: tuple[int, ...] | None = None
     id: int = field(default_factory=lambda: next(_ids))
     request_id: str = ""
     listener: Callable[[Update | ApiError], None] = lambda _: None
@@ -140,4 +142,5 @@ class Job:
             images=sent.shorten(self.root, self.images) if sent else self.images,
             tenant=self.tenant,
             traceparent=self.traceparent,
+            branches=self.branches or (),
         )

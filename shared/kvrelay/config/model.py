@@ -96,6 +96,10 @@ class ModelInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.groups or (usual,)
 
     @property
+    def recurrent_group(self) -> CacheGroup | None:
+        return next((each for each in self.groups if each.is_recurrent), None)
+
+    @property
     def kv_elements_per_token(self) -> int:
         return sum(group.elements_per_token for group in self.cache_groups)
 

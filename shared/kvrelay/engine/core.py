@@ -52,7 +52,7 @@ class Engine(ABC, Generic[S]):
         capacity = runner.capacity
         self.cache = OffloadingCache(capacity.pages, capacity.host_pages, self._host_memory)
         host = HostMemory(runner, 1) if runner.pools[1:] else None
-        self.windows = runner.new_window_cache(host, host.num_slots if host else 0)
+        self.sparse = runner.new_sparse_cache(host, host.num_slots if host else 0)
         self.scheduler: Scheduler[S] = Scheduler(
             self.cache,
             step_tokens=capacity.step_tokens,
@@ -60,7 +60,7 @@ class Engine(ABC, Generic[S]):
             on_admit=self._on_admit,
             on_preempt=lambda sequence: self.receiver.cancel(sequence),
             step_tiles=runner.images.step_tiles if runner.images else 1,
-            windows=self.windows,
+            sparse=self.sparse,
         )
         self.receiver: KvReceiver[S] = KvReceiver(runner, self.scheduler, link, transfer_timeout)
         self.sender = KvSender(
@@ -70,7 +70,7 @@ class Engine(ABC, Generic[S]):
             transfer_timeout,
             self._on_fetch_end,
             self._read_offloaded,
-            self.windows,
+            self.sparse,
         )
         self._gateways: set[Peer] = set()
 
@@ -91,8 +91,8 @@ class Engine(ABC, Generic[S]):
                 self.link.send(peer, CacheChanges(self.cache.cached_names(), []))
             case Flush():
                 self.cache.flush()
-                if self.windows:
-                    self.windows.flush()
+                if self.sparse:
+                    self.sparse.flush()
                 if self.runner.images:
                     self.runner.images.flush()
                 self._report_cache_changes()
@@ -229,8 +229,8 @@ class Engine(ABC, Generic[S]):
         held = self.scheduler.manager.match(fetch.names)
         if fetch.compute and held < len(fetch.names):
             return self._compute(peer, fetch)
-        if self.windows:  # Pages are of use only as far as there is a window to go with them.
-            end = self.windows.match(fetch.names, self.cache.reach(fetch.names))
+        if self.sparse:  # Pages are of use only as far as there is a tail to go with them.
+            end = self.sparse.match(fetch.names, self.cache.reach(fetch.names))
             if end <= fetch.first_page:
                 return NO_PAGES
             self.sender.open(self.sender.accept(peer, fetch, end))

@@ -1,10 +1,9 @@
-"""The slots of host memory behind `OffloadingCache`, or behind `WindowCache`.
+"""The slots of host memory behind `OffloadingCache`, or behind a `SparseCache`.
 
 Copies are queued on the step loop's stream, like every other use of the pool. So nothing waits for
 them, and a page or a slot may be reused as soon as its copy has been launched.
 """
 
-import math
 import weakref
 from collections.abc import Iterator, Sequence
 
@@ -20,10 +19,10 @@ class HostMemory:
     def __init__(self, runner: ModelRunner, group: int = 0) -> None:
         self._runner, self._group = runner, group
         self._batch = max(1, BATCH_BYTES // runner.group_bytes[group])
-        share = runner.config.cache_groups[group].share
-        self.num_slots = math.ceil(runner.capacity.host_pages * share)
+        own = runner.config.cache_groups[group]
+        self.num_slots = own.shared_pages(runner.capacity.host_pages, runner.page_size)
         shape = self.num_slots, *runner.page_shapes[group]
-        self._slots = torch.empty(shape, dtype=runner.pool.dtype, device="cpu")
+        self._slots = torch.empty(shape, dtype=runner.pools[group].dtype, device="cpu")
         if runner.device.type == "cuda" and len(self._slots):
             # Pinned in place: torch's pinned allocator would round the size up to a power of two.
             address, size = self._slots.data_ptr(), self._slots.nbytes
@@ -46,7 +45,7 @@ class HostMemory:
 
     def read(self, slots: Sequence[int]) -> Tensor:
         """Returns the slots' pages, on the device."""
-        data = self._runner.pool.new_empty(len(slots), *self._slots.shape[1:])
+        data = self._runner.pools[self._group].new_empty(len(slots), *self._slots.shape[1:])
         for rows, run in _runs(slots):
             data[rows].copy_(self._slots[run], non_blocking=True)
         return data

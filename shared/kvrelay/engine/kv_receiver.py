@@ -2,7 +2,7 @@
 
 import itertools
 import logging
-from array import array
+from collections.abc import Sequence as Listed
 from dataclasses import dataclass, field
 from typing import Generic
 
@@ -35,7 +35,7 @@ class _IncomingFetch(Generic[S]):
     end_page: int
     deadline: float | None = None  # None: just heard from
     end_written: int = 0  # of the first group's pages
-    window_written: int = 0  # how many pages of the window that follows them
+    tail_written: int = 0  # how many pages of the tail that follows them
     uncounted: list[Pages] = field(default_factory=list)
 
     @property
@@ -72,6 +72,7 @@ class KvReceiver(Generic[S]):
                 continue
             prompt = None
             if source.computes:
+                names = names[: self._first_stop(sequence, first_page)]
                 tokens = sequence.tokens[: len(names) * sequence.page_size].tolist()
                 images = sequence.images_to_compute(first_page * sequence.page_size, len(tokens))
                 prompt = Prompt(
@@ -81,15 +82,28 @@ class KvReceiver(Generic[S]):
                     sequence.request_id,
                     images,
                     sequence.tenant,
+                    branches=tuple(sequence.branches),
                 )
             id = next(self._ids)
             self._fetches[source.peer, id] = _IncomingFetch(
                 id, source, sequence, len(names), end_written=first_page
             )
-            sequence.is_fetching = True
+            sequence.is_fetching, sequence.fetch_end = True, len(names)
             fetch = Fetch(id, self._runner.fingerprint, names, first_page, prompt)
             self._link.send(source.peer, fetch)
             return
+
+    def _first_stop(self, sequence: S, first_page: int) -> int | None:
+        """A fetch brings one snapshot, so it may end early where the next request will want one."""
+        if not (sequence.lease and (state := sequence.lease.state)):
+            return None
+        size, short = sequence.page_size, self._runner.capacity.local_prefill_tokens
+        shared = self._scheduler.cache.reach(sequence.reusable_names)
+        # Without a snapshot there, these pages would be sent again for every request.
+        if (shared - first_page) * size > short:
+            return shared
+        is_near_end = (x for x in state.kept_ends if len(sequence.tokens) - x * size <= short)
+        return min((each for each in is_near_end if each > first_page), default=None)
 
     def on_pages(self, peer: Peer, message: Pages, data: Tensor | None) -> None:
         """`data` is the frame's bytes, on the device."""
@@ -102,12 +116,13 @@ class KvReceiver(Generic[S]):
         if not (pages := self._destination(fetch, message, len(data))):
             self._fail(fetch, "a frame was not the one expected")
             return
-        shaped = data.view(runner.pool.dtype).view(-1, *runner.page_shapes[message.group])
+        shaped = data.view(runner.pools[message.group].dtype)
+        shaped = shaped.view(-1, *runner.page_shapes[message.group])
         runner.write_pages(pages, shaped, message.group)
         end = message.first_page + message.count
-        acknowledged = fetch.end_written + fetch.window_written + message.count
+        acknowledged = fetch.end_written + fetch.tail_written + message.count
         if message.group:
-            fetch.window_written += message.count
+            fetch.tail_written += message.count
         else:
             fetch.end_written = end
             fetch.uncounted.append(message)
@@ -115,7 +130,7 @@ class KvReceiver(Generic[S]):
             self._scheduler.advance(sequence, end * sequence.page_size)
             for frame in fetch.uncounted:
                 _count(sequence, fetch.source, frame)
-            fetch.window_written, fetch.uncounted = 0, []
+            fetch.tail_written, fetch.uncounted = 0, []
         if sequence.num_computed == fetch.end_page * sequence.page_size:
             self._end(fetch)
             self.fetch_next(sequence)
@@ -125,22 +140,21 @@ class KvReceiver(Generic[S]):
 
     def _destination(
         self, fetch: _IncomingFetch[S], frame: Pages, nbytes: int
-    ) -> "array[int] | None":
+    ) -> Listed[int] | None:
         """Returns the pages that a frame fills, if it is the one that must come next."""
-        sequence, windows, sizes = fetch.sequence, self._scheduler.windows, self._runner.group_bytes
+        sequence, manager, sizes = fetch.sequence, self._scheduler.manager, self._runner.group_bytes
         assert sequence.lease is not None
         first, end = frame.first_page, frame.first_page + frame.count
         if not 0 <= frame.group < len(sizes) or nbytes != frame.count * sizes[frame.group]:
             return None
-        if not (frame.group and windows and (window := sequence.lease.window)):
-            is_next = first == fetch.end_written and not fetch.window_written
+        if not (frame.group and manager.sparse):
+            is_next = first == fetch.end_written and not fetch.tail_written
             return sequence.lease.pages[first:end] if is_next and end <= fetch.end_page else None
-        start = windows.first_page(fetch.end_written * sequence.page_size)
-        expected = max(start, sequence.num_computed // sequence.page_size) + fetch.window_written
+        start = manager.sparse.tail_start(fetch.end_written)
+        expected = max(start, sequence.num_computed // sequence.page_size) + fetch.tail_written
         if first != expected or end > fetch.end_written:
             return None
-        windows.hold(window, start, end)
-        return window.pages[first:end]
+        return manager.take_tail(sequence.lease, sequence.names[: fetch.end_written], first, end)
 
     def on_computing(self, peer: Peer, message: Computing) -> None:
         for id in message.ids:
@@ -180,7 +194,7 @@ class KvReceiver(Generic[S]):
         )
         sequence.sources.remove(fetch.source)
         self._end(fetch)
-        if fetch.window_written:  # It has let go of its old window, and has no new one.
+        if fetch.tail_written:  # It has let go of its old window, and has no new one.
             self._scheduler.preempt(sequence)
         else:
             self.fetch_next(sequence)

@@ -6,8 +6,8 @@
 3. The receiver writes each frame itself and answers `Ack`, which lets the sender send more.
 4. The receiver ends with `EndFetch`, whether it is done, cancelled, preempted or out of patience.
 
-If the model has sliding layers, their pages come last, and only those of the window at the end. The
-receiver can use none of the pages until that has come.
+If the model has a second cache group, its tail comes last: the window at the end, or a snapshot.
+The receiver can use none of the pages until that has come.
 
 A frame for a fetch that has ended has nowhere to land. A failed fetch is only a cache miss: the
 receiver asks its next source for whatever has not arrived, and in the end computes it.
@@ -22,7 +22,7 @@ from torch import Tensor
 from kvrelay.engine.runner import ModelRunner
 from kvrelay.engine.sequence import Sequence
 from kvrelay.kvcache.radix import Lease, RadixCache
-from kvrelay.kvcache.windows import WindowCache, WindowLease
+from kvrelay.kvcache.sparse import PinnedTail, SparseCache
 from kvrelay.protocol.messages import Ack, Computing, Fetch, FetchFailed, Pages, Peer
 from kvrelay.transfer.flow_control import frame_bytes, window_bytes
 from kvrelay.transfer.link import Link
@@ -42,7 +42,7 @@ class OutgoingFetch:
     deadline: float | None = None  # for the next `Ack`, while any is owed
     has_run_out: bool = False  # the next page is not here, and nobody is computing it
     names: list[bytes] = field(default_factory=list)  # of the fetch's, as many as will be sent
-    window: WindowLease | None = None  # pins the window at their end
+    tail: PinnedTail | None = None
 
 
 class KvSender:
@@ -54,15 +54,16 @@ class KvSender:
         timeout: float,
         on_end: Callable[[OutgoingFetch], None],
         read_spilled: Callable[[list[bytes]], Tensor | None] = lambda _: None,
-        windows: WindowCache | None = None,
+        sparse: SparseCache | None = None,
     ) -> None:
         """`read_spilled` gives as many of the leading names as host memory has."""
         self._runner, self._cache, self._link = runner, cache, link
-        self._timeout, self._windows = timeout, windows
+        self._timeout, self._sparse = timeout, sparse
         self._on_end, self._read_offloaded = on_end, read_spilled
         self._frame_pages = max(1, frame_bytes(runner.device.type) // runner.page_bytes)
         step_pages = runner.capacity.step_tokens // runner.page_size
         self._window_pages = window_bytes(runner.page_bytes, step_pages) // runner.page_bytes
+        self._snapshot_pages = runner.snapshot_bytes // runner.page_bytes
         self._fetches: dict[tuple[Peer, int], OutgoingFetch] = {}
         self._next_keep_alive = 0.0
 
@@ -111,11 +112,11 @@ class KvSender:
         """Pins and sends what has been published. It ends no fetch, and so no sequence."""
         in_flight: Counter[Peer] = Counter()
         for export in self._fetches.values():
-            in_flight[export.peer] += export.sent - export.landed
+            in_flight[export.peer] += self._in_flight(export)
         for export in self._fetches.values():
-            in_flight[export.peer] += self._send(
-                export, self._window_pages - in_flight[export.peer]
-            )
+            before = self._in_flight(export)
+            self._send(export, self._window_pages - in_flight[export.peer])
+            in_flight[export.peer] += self._in_flight(export) - before
             if export.deadline is None and export.sent > export.landed:
                 export.deadline = now + self._timeout
         if now >= self._next_keep_alive:
@@ -123,13 +124,17 @@ class KvSender:
             for peer in in_flight:
                 self._link.send(peer, Computing([id for to, id in self._fetches if to == peer]))
 
-    def _send(self, export: OutgoingFetch, allowance: int) -> int:
-        """Returns how many pages it sent."""
+    def _in_flight(self, export: OutgoingFetch) -> int:
+        """Counts pages. A snapshot is acknowledged as one, and weighs as much as many."""
+        has_snapshot = export.sent > max(export.landed, len(export.names))
+        return export.sent - export.landed + has_snapshot * self._snapshot_pages
+
+    def _send(self, export: OutgoingFetch, allowance: int) -> None:
         if export.lease is None:
-            return 0
+            return
         names, first = export.names, export.sent
         self._cache.follow(export.lease, names)
-        self._pin_window(export)
+        self._pin_tail(export)
         cached = (export.sequence.cached_pages or 0) if export.sequence else len(names)
         while export.sent < (limit := min(first + allowance, len(names))):
             span = slice(export.sent, min(export.sent + self._frame_pages, limit))
@@ -145,31 +150,30 @@ class KvSender:
             header = Pages(export.fetch.id, export.sent, len(data), cached)
             self._link.send_pages(export.peer, header, data)
             export.sent += len(data)
-        is_sent = export.sent >= len(names) and self._send_window(export, first + allowance)
+        is_sent = export.sent >= len(names) and self._send_tail(export, first + allowance)
         if is_sent or export.has_run_out:
             export.has_run_out |= len(names) < len(export.fetch.names)
             self._unpin(export)
-        return export.sent - first
 
-    def _pin_window(self, export: OutgoingFetch) -> None:
-        """It waits while the window is being computed, or while another's is on its way."""
-        windows, names = self._windows, export.names
-        if not windows or export.window:
+    def _pin_tail(self, export: OutgoingFetch) -> None:
+        """It waits while the tail is being computed, or while there is no room to pin it."""
+        sparse, names = self._sparse, export.names
+        if not sparse or export.tail:
             return
-        if windows.match(names, len(names)) < len(names):
+        if sparse.match(names, len(names)) < len(names):
             export.has_run_out = not (export.sequence and export.sequence.lease)
-        elif windows.promise(window := WindowLease(), len(names)):
-            windows.resume(window, names)
-            export.window = window
+        else:
+            export.tail = sparse.pin_tail(names)
 
-    def _send_window(self, export: OutgoingFetch, limit: int) -> bool:
+    def _send_tail(self, export: OutgoingFetch, limit: int) -> bool:
         """Returns whether no more of it is left."""
-        if not (window := export.window):
-            return not self._windows
-        # The receiver has the part of the window that comes before the pages that it asked for.
-        start, end = max(window.first, export.fetch.first_page), len(export.names)
+        if not (tail := export.tail):
+            return not self._sparse
+        end = len(export.names)
+        # The receiver has the part of a window that comes before the pages that it asked for.
+        start = max(end - len(tail.pages), export.fetch.first_page)
         while (first := start + export.sent - end) < end and export.sent < limit:
-            pages = window.pages[first : first + min(self._frame_pages, limit - export.sent)]
+            pages = tail.pages[first - end :][: min(self._frame_pages, limit - export.sent)]
             header = Pages(export.fetch.id, first, len(pages), 0, group=1)
             self._link.send_pages(export.peer, header, self._runner.read_pages(pages, 1))
             export.sent += len(pages)
@@ -183,6 +187,6 @@ class KvSender:
         if export.lease:
             self._cache.release(export.lease)
             export.lease = None
-        if self._windows and export.window:
-            self._windows.release(export.window)
-            export.window = None
+        if export.tail:
+            export.tail.unpin()
+            export.tail = None

@@ -15,8 +15,11 @@ from kvrelay.device import stage, upload
 from kvrelay.engine.graphs import BUCKETS, CPU_BUCKETS, MAX_TRIMMED_TOKENS, Capture, StepGraphs
 from kvrelay.engine.images import Embeddings, ImageEmbeddings
 from kvrelay.engine.scheduler import Chunk, S
+from kvrelay.engine.state_pool import StatePool
 from kvrelay.engine.window_pool import WindowPool
-from kvrelay.kvcache.windows import SlotStore, WindowCache
+from kvrelay.kvcache.sparse import SlotStore, SparseCache
+from kvrelay.kvcache.states import StateCache
+from kvrelay.kvcache.windows import WindowCache
 from kvrelay.models.base import ForwardBatch, Model
 from kvrelay.models.vision import VisionTower
 from kvrelay.protocol.messages import Capacity, Fingerprint
@@ -59,16 +62,21 @@ class ModelRunner:
         self.pool = self._new_pool(0)
         self.page_shapes = [group.page_shape(self.page_size) for group in config.cache_groups]
         self.page_shape = self.page_shapes[0]
-        self.group_bytes = [math.prod(x) * self.pool.element_size() for x in self.page_shapes]
-        self.page_bytes = sum(self.group_bytes)  # the most that one page's tokens can take
         self._group, self._kv_heads = heads // kv_heads, kv_heads
         self._sms = USUAL_SMS
         if self.device.type == "cuda":
             self._sms = torch.cuda.get_device_properties(self.device).multi_processor_count
-        self._windowed: WindowPool | None = None
-        if config.cache_groups[1:]:
+        self._second: WindowPool | StatePool | None = None
+        if config.recurrent_group:
+            self._second = StatePool(self._new_pool(1))
+        elif config.cache_groups[1:]:
             pool, heads = self._new_pool(1), width(model.shard.heads(config.of_group(1)))
-            self._windowed = WindowPool(pool, heads // pool.shape[4], self._sms)
+            self._second = WindowPool(pool, heads // pool.shape[4], self._sms)
+        shaped = zip(self.page_shapes, self.pools, strict=True)
+        self.group_bytes = [math.prod(shape) * pool.element_size() for shape, pool in shaped]
+        self.snapshot_bytes = self.group_bytes[1] if config.recurrent_group else 0
+        # This is the most that one page's tokens can take.
+        self.page_bytes = sum(self.group_bytes) - self.snapshot_bytes
         self.max_length = min(config.context_length, capacity.pages * self.page_size)
         self._max_page_ids = capacity.sequences * -(-self.max_length // self.page_size)
         self.images = tower and ImageEmbeddings(tower, model, capacity.step_tokens)
@@ -78,13 +86,15 @@ class ModelRunner:
     @property
     def pools(self) -> list[Tensor]:
         """Returns each cache group's."""
-        return [self.pool, self._windowed.pool] if self._windowed else [self.pool]
+        return [self.pool, self._second.pool] if self._second else [self.pool]
 
-    def new_window_cache(self, host: SlotStore | None = None, slots: int = 0) -> WindowCache | None:
-        """Returns the bookkeeping for the sliding layers' pool, if there is one."""
-        if not self._windowed:
+    def new_sparse_cache(self, host: SlotStore | None = None, slots: int = 0) -> SparseCache | None:
+        """Returns the bookkeeping for the second cache group's pool, if there is one."""
+        if not self._second:
             return None
-        group, pages = self.config.cache_groups[1], self._windowed.pool.shape[2]
+        group, pages = self.config.cache_groups[1], self._second.pool.shape[2]
+        if group.is_recurrent:
+            return StateCache(pages, self.page_size, host, slots)
         return WindowCache(group, pages, self.page_size, self.capacity.step_tokens, host, slots)
 
     def run(
@@ -92,12 +102,12 @@ class ModelRunner:
         spans: Sequence[Span],
         sampled: Tensor | None = None,
         embeddings: Embeddings | None = None,
-        window_pages: Sequence[Sequence[int]] = (),
+        tables: Sequence[Sequence[int]] = (),
     ) -> Tensor:
         """Launches a step. Returns `[tokens, hidden]`, which is valid until the next launch.
 
         `sampled` is the previous step's `[rows]` of tokens, which the spans' placeholders name.
-        `window_pages` are each span's in the sliding layers' pool, if they are not its own pages.
+        `tables` are for the second cache group, as `Scheduler.reserve` gives them.
         """
         num_tokens = sum(len(span.tokens) for span in spans)
         graph = self._graphs.find(num_tokens) if self._graphs and not embeddings else None
@@ -113,12 +123,8 @@ class ModelRunner:
         batch = layout.view(inputs)
         if sampled is not None:
             batch.tokens.copy_(resolve_placeholders(batch.tokens, sampled))
-        windowed = None
-        if self._windowed:
-            tables = window_pages or [span.pages for span in spans]
-            spans = [x._replace(pages=pages) for x, pages in zip(spans, tables, strict=True)]
-            windowed = self._windowed.pack(spans, room.num_tokens if room else None)
-        hidden = graph.replay_for(packed) if graph else self._forward(batch, embeddings, windowed)
+        second = self._second and self._second.pack(batch, spans, tables, for_graph=bool(graph))
+        hidden = graph.replay_for(packed) if graph else self._forward(batch, embeddings, second)
         return hidden[:num_tokens]
 
     def read_pages(self, pages: Sequence[int], group: int = 0) -> Tensor:
@@ -154,7 +160,7 @@ class ModelRunner:
             return Span([0] * length, 0, [0] * -(-length // self.page_size))
 
         decodes = [[span(1)] * 2**power for power in range(most_tokens.bit_length())]
-        groups = self._group, self.config.of_group(-1).group_size
+        groups = self._group, self.config.of_group(0 if self.snapshot_bytes else -1).group_size
         tail = span(BatchLayout.shortest_long_query(min(groups)))
         steps = [*decodes, [tail], [span(most_tokens)]]
         if self.pool.dtype == torch.float8_e4m3fn:
@@ -181,16 +187,16 @@ class ModelRunner:
             BatchLayout.for_any_step(num_tokens, sequences, self._group, self._kv_heads, self._sms)
             for num_tokens in sorted({min(bucket, step_tokens) for bucket in buckets})
         ]
-        if self._windowed:
+        if self._second:
             sizes = [each.num_tokens for each in layouts]
-            self._windowed.prepare_graphs(sizes, sequences, self._max_page_ids)
+            self._second.prepare_graphs(sizes, sequences, self._max_page_ids)
         try:
             self._graphs = StepGraphs(
                 self._forward, capture, layouts, self._max_page_ids, self.device, max_trimmed_tokens
             )
         finally:
-            if self._windowed:
-                self._windowed.clear_null_page()
+            if self._second:
+                self._second.clear_null_page()
 
     def _new_pool(self, index: int) -> Tensor:
         group, capacity = self.config.cache_groups[index], self.capacity
@@ -198,16 +204,18 @@ class ModelRunner:
         kv_heads = width(self.model.shard.kv_heads(self.config.of_group(index)))
         dtype = torch.float8_e4m3fn if self.fingerprint.kv_dtype == "fp8" else self.model.dtype
         shape = group.pool_shape(pages, self.page_size, kv_heads)
+        if group.is_recurrent:
+            return torch.empty(shape, dtype=torch.float32, device=self.device)
         return self.model.kernels.new_pool(shape, dtype, self.device)
 
     def _forward(
         self,
         batch: RaggedBatch,
         embeddings: Embeddings | None = None,
-        windowed: RaggedBatch | None = None,
+        second: RaggedBatch | None = None,
     ) -> Tensor:
         step = ForwardBatch(batch, self.pool, embeddings, not self._kv_only)
-        if self._windowed:
-            windowed = windowed or self._windowed.graph_batch(len(batch.tokens))
-            step = step._replace(windowed=(windowed, self._windowed.pool))
+        if self._second:
+            second = second or self._second.graph_batch(batch)
+            step = step._replace(second_group=(second, self._second.pool))
         return self.model.forward(step)

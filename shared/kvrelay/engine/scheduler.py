@@ -5,15 +5,17 @@ policy is the gateway's job. When a running sequence cannot grow, the tenant wit
 its youngest preempted, which is recomputed later from whichever of its pages are still cached.
 """
 
-from array import array
 from collections import Counter, deque
 from collections.abc import Callable
+from collections.abc import Sequence as Listed
+from itertools import chain
 from typing import Generic, NamedTuple, TypeVar
 
 from kvrelay.engine.sequence import Sequence
+from kvrelay.kvcache.hashing import common_length
 from kvrelay.kvcache.manager import CacheManager
 from kvrelay.kvcache.radix import RadixCache
-from kvrelay.kvcache.windows import WindowCache
+from kvrelay.kvcache.sparse import SparseCache
 
 S = TypeVar("S", bound=Sequence)
 
@@ -36,11 +38,11 @@ class Scheduler(Generic[S]):
         on_admit: Callable[[S], None],
         on_preempt: Callable[[S], None],
         step_tiles: int = 1,
-        windows: WindowCache | None = None,
+        sparse: SparseCache | None = None,
     ) -> None:
         """A step runs at most `step_tokens` tokens, and begins at most `step_tiles` image tiles."""
-        self.cache, self.windows = cache, windows
-        self.manager = CacheManager(cache, windows)
+        self.cache, self.manager = cache, CacheManager(cache, sparse)
+        self.windows, self.states = self.manager.windows, self.manager.states
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # oldest first
         self._step_tokens, self._step_tiles = step_tokens, step_tiles
@@ -61,16 +63,17 @@ class Scheduler(Generic[S]):
             self.waiting.remove(sequence)
             return
         self.advance(sequence, sequence.num_computed)
-        self.manager.free(sequence.lease)
+        self.manager.free(sequence.lease, sequence.names)
         sequence.lease, sequence.num_computed = None, 0
         self.running.remove(sequence)
 
     def plan(self) -> list[Chunk[S]]:
         """Returns the next step. The caller calls `reserve`, launches, and calls `advance`."""
         # Proposals have been settled since the last step, and it may have held pages for them.
-        for sequence in self.running if self.windows else ():
+        for sequence in list(self.running) if self.manager.sparse else ():
             if not sequence.is_fetching:
                 self.advance(sequence, sequence.num_computed)
+                self._go_back_to_state(sequence)
         self._grow_running()
         self._admit_waiting()
         runnable = [each for each in self.running if not each.is_fetching and each.gap]
@@ -106,13 +109,20 @@ class Scheduler(Generic[S]):
         self.manager.grow(sequence.lease, _pages_for(sequence))
         return len(tokens)
 
-    def reserve(self, chunks: list[Chunk[S]]) -> list["array[int]"]:
-        """Takes the sliding layers' pages for a step, and returns each chunk's table of them."""
-        tables = []
-        for sequence, _, end in chunks:
+    def reserve(self, chunks: list[Chunk[S]]) -> list[Listed[int]]:
+        """Takes the second cache group's pages for a step, and returns a table for each chunk.
+
+        For a window, that is its pages. For a state, it is the slot to begin from, and then each
+        position at which to store the state, followed by the slot for it.
+        """
+        tables: list[Listed[int]] = []
+        for sequence, start, end in chunks:
             if self.windows and sequence.lease and (window := sequence.lease.window):
                 self.windows.hold(window, 0, -(-end // sequence.page_size))
                 tables.append(window.pages)
+            if self.states and sequence.lease and (state := sequence.lease.state):
+                self.states.plan(state, sequence.names, start, min(end, sequence.num_certain))
+                tables.append([state.source, *chain.from_iterable(state.stores)])
         return tables
 
     def advance(self, sequence: S, num_computed: int) -> None:
@@ -123,6 +133,10 @@ class Scheduler(Generic[S]):
         assert sequence.lease is not None
         sequence.num_computed = num_computed
         full_pages = min(num_computed, sequence.num_committed) // sequence.page_size
+        if self.states and (state := sequence.lease.state):
+            self.states.advance(state, sequence.names)
+            # The tokens after the state will be run again, and a shared page is never written.
+            full_pages = min(full_pages, state.position // sequence.page_size)
         if full_pages > sequence.lease.num_published:
             self.manager.advance(sequence.lease, sequence.names[:full_pages])
         if self.windows and (window := sequence.lease.window):
@@ -130,6 +144,14 @@ class Scheduler(Generic[S]):
             # Tokens that are not committed may be taken back, and the one before run again.
             first = self.windows.first_page(min(num_computed, sequence.num_committed - 1))
             self.windows.hold(window, first, -(-num_computed // sequence.page_size))
+
+    def _go_back_to_state(self, sequence: S) -> None:
+        if not (sequence.gap and sequence.lease and (state := sequence.lease.state)):
+            return
+        if state.position <= sequence.num_computed:
+            sequence.num_computed = state.position
+        else:
+            self.preempt(sequence)
 
     def _grow_running(self) -> None:
         for sequence in list(self.running):
@@ -167,7 +189,8 @@ class Scheduler(Generic[S]):
                 continue
             names = sequence.reusable_names
             cached = self.manager.match(names)
-            if cached < len(names) and any(_will_fill(each, names, cached) for each in filling):
+            ahead = (x for x in filling if cached < len(names) and _will_fill(x, names, cached))
+            if any(not self.states or _arrange_snapshot(each, sequence) for each in ahead):
                 continue  # its next page is on the way, and is computed only once
             if not self._admit(sequence, names, spare):
                 if not sequence.preemptions:
@@ -182,6 +205,8 @@ class Scheduler(Generic[S]):
             return False
         lease, restored = allocation
         sequence.lease = lease
+        if lease.state:
+            lease.state.kept_ends |= sequence.branches
         sequence.num_computed = lease.num_published * sequence.page_size
         if sequence.cached_pages is None:
             sequence.cached_pages = lease.num_published
@@ -214,3 +239,14 @@ def _has_unpublished_pages(sequence: Sequence) -> bool:
 
 def _will_fill(sequence: Sequence, names: list[bytes], page: int) -> bool:
     return sequence.names[page : page + 1] == [names[page]]
+
+
+def _arrange_snapshot(running: Sequence, waiting: Sequence) -> bool:
+    """Asks for one where the two part. Returns whether one is coming that is worth the wait."""
+    assert running.lease and running.lease.state
+    state, shared = running.lease.state, common_length(running.names, waiting.reusable_names)
+    waiting.branches.add(shared)
+    state.kept_ends.add(shared)
+    if running.is_fetching:
+        return running.fetch_end <= shared
+    return state.position < shared * running.page_size

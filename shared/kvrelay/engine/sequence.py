@@ -41,6 +41,8 @@ class Sequence:
         self.sources: list[Source] = []  # to ask in this order; one that fails is struck off
         self.source: Peer | None = None  # the prefill worker that pages came from
         self.is_fetching = False
+        self.fetch_end = 0  # in pages, while it is fetching
+        self.branches: set[int] = set()  # lengths in pages, after which others may part from it
         self.cached_pages: int | None = None  # that no worker computed for this sequence
         self.hit_pages: Counter[HitSource] = Counter()  # the same, by where they were found
         self.fetched_pages = 0
@@ -51,6 +53,11 @@ class Sequence:
     def gap(self) -> int:
         """Tokens that the next steps must run."""
         return len(self.tokens) - self.num_computed
+
+    @property
+    def num_certain(self) -> int:
+        """Counts the tokens that will neither be taken back nor have to be run again."""
+        return self.num_committed
 
     @property
     def is_growing(self) -> bool:

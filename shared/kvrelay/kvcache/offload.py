@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from kvrelay.kvcache.radix import Lease, RadixCache
-from kvrelay.kvcache.windows import SlotStore
+from kvrelay.kvcache.sparse import SlotStore
 
 
 class OffloadingCache(RadixCache):

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from kvrelay.kvcache.states import StateLease
 from kvrelay.kvcache.windows import WindowLease
 from kvrelay.protocol.messages import CacheChanges, PageCounts
 
@@ -33,6 +34,7 @@ class Lease:
     num_published: int = 0
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     window: WindowLease | None = None  # its hold on the sliding layers' pages
+    state: StateLease | None = None  # its hold on the recurrent layers' states
 
 
 class RadixCache:

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from kvrelay.layers.attention import Attention
+    from kvrelay.layers.gated_delta import GatedDeltaNet
     from kvrelay.layers.latent_attention import LatentAttention
     from kvrelay.layers.mlp import Mlp
     from kvrelay.layers.moe import Moe
@@ -19,10 +20,15 @@ if TYPE_CHECKING:
 
 class DecoderLayer:
     def __init__(
-        self, loader: Loader, prefix: str, attention: Attention | LatentAttention, mlp: Mlp | Moe
+        self,
+        loader: Loader,
+        prefix: str,
+        attention: Attention | LatentAttention | GatedDeltaNet,
+        mlp: Mlp | Moe,
+        norm_offset: float = 0.0,
     ) -> None:
-        self.attention_norm = RmsNorm(loader, f"{prefix}.input_layernorm")
-        self.mlp_norm = RmsNorm(loader, f"{prefix}.post_attention_layernorm")
+        self.attention_norm = RmsNorm(loader, f"{prefix}.input_layernorm", offset=norm_offset)
+        self.mlp_norm = RmsNorm(loader, f"{prefix}.post_attention_layernorm", offset=norm_offset)
         self.attention, self.mlp = attention, mlp
         self._all_reduce = loader.shard.all_reduce
 

@@ -45,11 +45,11 @@ class ForwardBatch(NamedTuple):
     # Some `[rows]` of the step, and the `[rows, hidden]` that replace their tokens' embeddings.
     input_embeds: tuple[Tensor, Tensor] | None = None
     needs_output: bool = True  # a prefill worker needs only the keys and values
-    windowed: tuple[RaggedBatch, Tensor] | None = None  # the second cache group's step and pool
+    second_group: tuple[RaggedBatch, Tensor] | None = None  # its own step and pool
 
     def cache(self, place: Place) -> tuple[RaggedBatch, Tensor]:
         """Returns the step as one layer sees it, and that layer of its pool."""
-        ragged, pool = self.windowed if place.group and self.windowed else (self.ragged, self.pool)
+        ragged, pool = (place.group and self.second_group) or (self.ragged, self.pool)
         return ragged, pool[place.layer]
 
 
@@ -98,7 +98,7 @@ class CausalLM(ABC, Generic[S]):
             settings=msgspec.to_builtins(settings),
             vocab_size=hf.vocab_size,
             hidden_size=hf.hidden_size,
-            intermediate_size=hf.intermediate_size,
+            intermediate_size=cls.describe_width(hf),
             num_layers=hf.num_hidden_layers,
             num_heads=hf.num_attention_heads,
             num_kv_heads=groups[0].kv_heads,
@@ -131,6 +131,11 @@ class CausalLM(ABC, Generic[S]):
         """Returns a layer's number of KV heads, and their size."""
         head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
         return hf.num_key_value_heads, head_dim
+
+    @classmethod
+    def describe_width(cls, hf: Any) -> int:
+        """Returns that of a dense layer's MLP."""
+        return int(hf.intermediate_size)
 
     @classmethod
     def describe_moe(cls, hf: Any) -> MoeConfig | None:

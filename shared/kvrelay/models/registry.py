@@ -30,6 +30,7 @@ from kvrelay.models.mixtral import MixtralForCausalLM
 from kvrelay.models.phi3 import Phi3ForCausalLM
 from kvrelay.models.qwen2 import Qwen2ForCausalLM
 from kvrelay.models.qwen3 import Qwen3ForCausalLM, Qwen3VLTextModel
+from kvrelay.models.qwen3_5 import Qwen3_5ForCausalLM, Qwen3_5MoeForCausalLM, Qwen3NextForCausalLM
 from kvrelay.models.qwen3_moe import Qwen3MoeForCausalLM
 from kvrelay.models.smollm3 import SmolLM3ForCausalLM
 from kvrelay.options import ModelImpl
@@ -59,9 +60,12 @@ TEXT_MODELS: dict[str, type[CausalLM[Any]]] = {
     "phi3": Phi3ForCausalLM,
     "smollm3": SmolLM3ForCausalLM,
     "qwen3_vl_text": Qwen3VLTextModel,
+    "qwen3_5_text": Qwen3_5ForCausalLM,
+    "qwen3_5_moe_text": Qwen3_5MoeForCausalLM,
+    "qwen3_next": Qwen3NextForCausalLM,
 }
 # These have a vision tower that is not loaded. Their `text_config` is one of the above.
-SERVED_AS_TEXT = "gemma3", "gemma4", "kimi_k25", "mistral3", "qwen3_vl"
+SERVED_AS_TEXT = "gemma3", "gemma4", "kimi_k25", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl"
 # transformers knows this one only by the architecture that it shares.
 SAME_AS = {"kimi_k2": "deepseek_v3"}
 IMAGE_MODELS = {"idefics3": Idefics3ForConditionalGeneration}

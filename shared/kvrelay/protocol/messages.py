@@ -18,7 +18,7 @@ from msgspec import Meta, Struct
 from kvrelay.protocol.images import Images
 
 # Change it whenever a message changes: peers of different versions then ignore each other.
-VERSION = b"kvrelay/5\n"
+VERSION = b"kvrelay/6\n"
 MAX_FRAME_BYTES = 256 * 2**20
 
 Role = Literal["prefill", "decode"]
@@ -248,6 +248,7 @@ class Generate(_Message, frozen=True):
     images: Images = ()
     tenant: str = ""
     traceparent: str = ""  # in W3C's format
+    branches: tuple[Index, ...] = ()  # lengths in pages, after which other prompts may part from it
 
 
 class Cancel(_Message, frozen=True):
@@ -270,6 +271,7 @@ class Prompt(Struct, frozen=True):
     images: Images = ()  # with the pixels of those tiles whose pages are asked for
     tenant: str = ""
     traceparent: str = ""
+    branches: tuple[Index, ...] = ()
 
 
 class Fetch(_Message, frozen=True):
@@ -336,7 +338,7 @@ class TileRows(_Message, frozen=True):
 class Ack(_Message, frozen=True):
     """The receiver has written every page before `end_page`, so the holder may send more.
 
-    The pages of a window count on from the last of the others.
+    The pages of a second cache group count on from the last of the others.
     """
 
     id: int

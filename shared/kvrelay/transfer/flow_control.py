@@ -17,6 +17,9 @@ def window_bytes(page_bytes: int, step_pages: int) -> int:
     return max(2 * step_pages * page_bytes, 2 * page_bytes, 2 * FRAME_BYTES)
 
 
-def staging_bytes(page_bytes: int, step_pages: int) -> int:
-    """Room for one peer's window, and for the headers and gaps between its frames."""
-    return window_bytes(page_bytes, step_pages) * 9 // 8
+def staging_bytes(page_bytes: int, step_pages: int, snapshot_bytes: int = 0) -> int:
+    """Room for one peer's window, and for the headers and gaps between its frames.
+
+    A snapshot is sent whole, and so may overrun the window.
+    """
+    return (window_bytes(page_bytes, step_pages) + snapshot_bytes) * 9 // 8

@@ -7,7 +7,7 @@ of every rank's. Rank 0 alone has the embedding and the output head, since it al
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -91,6 +91,15 @@ class Projection:
         return [
             cls(name, (outputs, x.shape[1]), slice(at + x.rows.start, at + x.rows.stop), x.columns)
             for at, x in zip(starts, parts, strict=True)
+        ]
+
+    def deinterleaved(self, widths: list[int]) -> list[list[Projection]]:
+        """Its rows are runs of these widths, again and again. Returns the runs of each width."""
+        *starts, period = accumulate(widths, initial=0)
+        firsts = range(self.rows.start, self.rows.stop, period)
+        return [
+            [replace(self, rows=slice(first + at, first + at + each)) for first in firsts]
+            for at, each in zip(starts, widths, strict=True)
         ]
 
 

@@ -13,7 +13,7 @@ from kvrelay.cgroups import memory_limit
 from kvrelay.config.model import ModelInfo
 from kvrelay.config.worker import KEPT_IMAGE_BYTES, GpuShare, WorkerSpec
 from kvrelay.errors import StartupError
-from kvrelay.kvcache.groups import CacheGroup
+from kvrelay.kvcache.groups import STATE_ELEMENT_BYTES, CacheGroup
 from kvrelay.options import EngineOptions
 from kvrelay.protocol.messages import Role
 from kvrelay.transfer.flow_control import staging_bytes, window_bytes
@@ -44,7 +44,7 @@ def token_bytes(config: ModelInfo, options: EngineOptions, element_bytes: int) -
 def pooled_bytes(
     config: ModelInfo, options: EngineOptions, element_bytes: int, ranks: int = 1
 ) -> int:
-    """Returns what one of so many ranks holds for each token of a pool, windows included."""
+    """Returns what one of so many ranks holds for each token of a pool, in both cache groups."""
     sizes = _group_bytes(config, options, element_bytes, ranks)
     return math.ceil(sum(group.share * size for group, size in sizes))
 
@@ -52,18 +52,23 @@ def pooled_bytes(
 def _spare_bytes(spec: WorkerSpec, element_bytes: int, step_tokens: int, ranks: int) -> int:
     size = spec.options.page_size
     groups = _group_bytes(spec.model, spec.options, element_bytes, ranks)
-    return size * sum(group.spare_pages(size, step_tokens) * each for group, each in groups)
+    return sum(x.spare_pages(size, step_tokens) * x.rows(size) * each for x, each in groups)
+
+
+def snapshot_bytes(config: ModelInfo) -> int:
+    return group.elements * STATE_ELEMENT_BYTES if (group := config.recurrent_group) else 0
 
 
 def _group_bytes(
     config: ModelInfo, options: EngineOptions, element_bytes: int, ranks: int
 ) -> list[tuple[CacheGroup, int]]:
-    """Returns each cache group, with the size of one token's KV in it on rank 0."""
+    """Returns each cache group, with the size on rank 0 of one token's KV in it, or one state."""
     each = 1 if options.kv_cache_dtype == "fp8" else element_bytes
-    return [
-        (x, x.elements_per_token // x.kv_heads * -(-x.kv_heads // ranks) * each)
-        for x in config.cache_groups
-    ]
+    sizes = []
+    for group in config.cache_groups:
+        elements = group.elements // group.kv_heads * -(-group.kv_heads // ranks)
+        sizes.append((group, elements * (STATE_ELEMENT_BYTES if group.is_recurrent else each)))
+    return sizes
 
 
 def cpu_pool_tokens(token_bytes: int) -> int:
@@ -100,13 +105,17 @@ def draft_pool_tokens(target_pool_tokens: int) -> int:
 def draft_bytes(config: ModelInfo, element_bytes: int) -> int:
     """Returns a draft model's weights and pool."""
     pool = DRAFT_POOL_MAX_TOKENS * config.kv_elements_per_token
-    return config.weight_bytes(element_bytes) + pool * element_bytes
+    group = config.recurrent_group
+    states = snapshot_bytes(config) * group.pool_pages(DRAFT_POOL_MAX_TOKENS, 1, 0) if group else 0
+    return config.weight_bytes(element_bytes) + pool * element_bytes + states
 
 
 def activation_bytes(config: ModelInfo, element_bytes: int, step_tokens: int) -> int:
     """Returns a bound on one step's activations."""
     qkv = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
     width = 4 * config.hidden_size + 3 * qkv + config.mlp_activations
+    if config.recurrent_group:  # Its kernels work in float32, on rows about as wide as these.
+        width += 3 * qkv
     # Doubled, since the allocator keeps blocks of sizes that the next step cannot use.
     return 2 * step_tokens * width * element_bytes
 
@@ -204,6 +213,7 @@ def plan_cpu(spec: WorkerSpec) -> WorkerPlan:
     tokens = options.max_total_tokens or min(cpu_pool_tokens(per_token), fitting)
     fixed = _role_bytes(spec, spec.role, element_bytes, limits)
     tokens, host_pages = _whole_pages(spec, tokens), _host_pages(spec, element_bytes)
+    limits = within_states(spec, limits, tokens)
     return WorkerPlan(limits, weights, fixed, tokens, per_token, host_pages)
 
 
@@ -242,6 +252,7 @@ def plan_gpu(spec: WorkerSpec, card_bytes: int, loaded: Loaded | None = None) ->
         # The other workers may have kept to the plan, and taken pools that leave less than this.
         tokens = min(tokens, max(MIN_POOL_TOKENS, (loaded.free_bytes - step) // per_token))
     tokens, host_pages = _whole_pages(spec, tokens), _host_pages(spec, element_bytes)
+    limits = within_states(spec, limits, tokens)
     return WorkerPlan(limits, weights, overhead + step, tokens, per_token, host_pages)
 
 
@@ -250,6 +261,14 @@ def step_limits(spec: WorkerSpec, defaults: StepLimits) -> StepLimits:
         spec.options.max_step_tokens or defaults.tokens,
         spec.options.max_running_requests or defaults.sequences,
     )
+
+
+def within_states(spec: WorkerSpec, limits: StepLimits, pool_tokens: int) -> StepLimits:
+    """Each running sequence holds a state, and a third of them is left for snapshots."""
+    if not (group := spec.model.recurrent_group):
+        return limits
+    slots = group.pool_pages(pool_tokens, 1, limits.tokens) - 1
+    return limits._replace(sequences=min(limits.sequences, slots * 2 // 3))
 
 
 def _whole_pages(spec: WorkerSpec, tokens: int) -> int:
@@ -284,10 +303,10 @@ def _role_bytes(spec: WorkerSpec, role: Role, element_bytes: int, limits: StepLi
     """Bounds a worker's activations and transfer buffers, and a decode worker's logits."""
     config, page_bytes = spec.model, _page_bytes(spec, element_bytes)
     step_pages = limits.tokens // spec.options.page_size
-    total = window_bytes(page_bytes, step_pages)
+    total = window_bytes(page_bytes, step_pages) + snapshot_bytes(config)
     total += _spare_bytes(spec, element_bytes, limits.tokens, spec.options.tensor_parallel_size)
     if _shares_memory(spec) and spec.cluster.kv_transfer == "auto":
-        total += staging_bytes(page_bytes, step_pages)
+        total += staging_bytes(page_bytes, step_pages, snapshot_bytes(config))
     if config.image_token is not None:
         total += KEPT_IMAGE_BYTES
     if role == "prefill":

@@ -222,7 +222,8 @@ class Worker:
     def _start_engine(self) -> Engine[Any]:
         runner = start_runner(self._spec)
         blocks = shared_blocks(self._spec, runner.device) if self._spec.uses_outbox else None
-        size = staging_bytes(runner.page_bytes, runner.capacity.step_tokens // runner.page_size)
+        step_pages = runner.capacity.step_tokens // runner.page_size
+        size = staging_bytes(runner.page_bytes, step_pages, runner.snapshot_bytes)
         self._transport.equip(runner.device, blocks, f"staging {secrets.token_hex(8)}", size)
         engine = self._make_engine(runner, self, self._spec.options.transfer_timeout_seconds)
         engine.when_written = self._transport.when_written

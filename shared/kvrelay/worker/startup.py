@@ -157,6 +157,11 @@ def shared_blocks(spec: WorkerSpec, device: torch.device) -> Blocks | None:
 def check_options(spec: WorkerSpec) -> None:
     """Raises StartupError if the model cannot run with them."""
     config, ranks = spec.model, spec.options.tensor_parallel_size
+    if (recurrent := config.recurrent_group) and ranks > recurrent.kv_heads:
+        raise StartupError(
+            f"--tensor-parallel-size {ranks} is more than the {recurrent.kv_heads} key heads of "
+            "the recurrent layers"
+        )
     for group in range(len(config.cache_groups)):
         Shard(0, ranks).kv_heads(config.of_group(group))
     if not config.is_native and (ranks > 1 or spec.options.quantization):
@@ -240,6 +245,7 @@ def _capacity(spec: WorkerSpec, model: LoadedModel, pool_tokens: int | None) -> 
     options, on_gpu = spec.options, model.decoder.device.type == "cuda"
     if pool_tokens:
         limits = step_limits(spec, GPU_LIMITS[0] if on_gpu else CPU_LIMITS)
+        limits = memory.within_states(spec, limits, pool_tokens)
         token_bytes = memory.pooled_bytes(spec.model, options, model.decoder.dtype.itemsize)
         host_pages = memory.host_pages(options.host_cache_gb, token_bytes * options.page_size)
     else:

@@ -51,15 +51,15 @@ def follow(orders: Iterator[commands.Command]) -> None:
                     runner.capture_graphs(on_every_rank(cuda_capture(), runner.device))
                 except CaptureError as error:
                     logger.warning("no CUDA graphs: %s", error)
-            case commands.Run(shapes, is_eager, window_pages):
+            case commands.Run(shapes, is_eager, tables):
                 spans = [Span([0] * length, start, pages) for length, start, pages in shapes]
-                runner.run(spans, None, no_embeddings if is_eager else None, window_pages)
+                runner.run(spans, None, no_embeddings if is_eager else None, tables)
             case commands.ReadPages(pages, group):
                 if not shard.holds_a_copy(model.config.of_group(group)):
                     send(runner.read_pages(pages, group), 0)
             case commands.WritePages(pages, group):
                 layers, halves, _, *page = runner.pools[group].shape
-                data = runner.pool.new_empty(len(pages), layers, halves, *page)
+                data = runner.pools[group].new_empty(len(pages), layers, halves, *page)
                 runner.write_pages(pages, receive(data, 0), group)
 
 

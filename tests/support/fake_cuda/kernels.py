@@ -14,7 +14,7 @@ from tests.support.fake_cuda.tensors import (
 )
 
 # These ops write to the argument at this position.
-WRITTEN = {"rope_and_store": 1, "scatter_pages": 0, "apply_masks": 0}
+WRITTEN = {"rope_and_store": 1, "scatter_pages": 0, "apply_masks": 0, "gated_delta": 2}
 TAKE_STRIDES = {"batched_linear"}  # which is cuBLAS's
 
 

@@ -23,7 +23,7 @@ class Run(Struct, tag=True):
 
     spans: list[tuple[int, int, list[int]]]
     is_eager: bool
-    window_pages: list[list[int]] = []
+    tables: list[list[int]] = []
 
 
 class CaptureGraphs(Struct, tag=True):

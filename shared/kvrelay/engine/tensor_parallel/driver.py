@@ -113,11 +113,11 @@ class TpRunner(ModelRunner):
         spans: Sequence[Span],
         sampled: Tensor | None = None,
         embeddings: Embeddings | None = None,
-        window_pages: Sequence[Sequence[int]] = (),
+        tables: Sequence[Sequence[int]] = (),
     ) -> Tensor:
         shapes = [(len(span.tokens), span.start, list(span.pages)) for span in spans]
-        self._tp_workers.tell(Run(shapes, embeddings is not None, list(map(list, window_pages))))
-        return super().run(spans, sampled, embeddings, window_pages)
+        self._tp_workers.tell(Run(shapes, embeddings is not None, list(map(list, tables))))
+        return super().run(spans, sampled, embeddings, tables)
 
     def capture_graphs(self, capture: Capture) -> None:
         self._tp_workers.tell(CaptureGraphs())
@@ -125,7 +125,7 @@ class TpRunner(ModelRunner):
 
     def read_pages(self, pages: Sequence[int], group: int = 0) -> Tensor:
         self._tp_workers.tell(ReadPages(list(pages), group))
-        whole = self.pool.new_empty(len(pages), *self.page_shapes[group])
+        whole = self.pools[group].new_empty(len(pages), *self.page_shapes[group])
         own, *others = self._parts(whole, group)
         own.copy_(super().read_pages(pages, group))
         for rank, part in enumerate(others, 1):
