@@ -31,6 +31,7 @@ class AttentionOptions:
     sinks: Tensor | None = None
     # This is for a pool that holds keys alone. A value is then so many of its key's last elements.
     value_dim: int | None = None
+    hides_first_key: bool = False  # from every token but the first itself
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

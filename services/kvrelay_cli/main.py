@@ -70,7 +70,7 @@ SERVICES: dict[str, tuple[str, Flags]] = {
         "run one gateway of a cluster",
         {JoinOptions: None, GatewayOptions: None, ClusterOptions: _OF_EVERY_ROLE},
     ),
-    "prefill": ("run one prefill worker of a cluster", _WORKER),
+    "prefill": ("run one prefill worker of a cluster", _WORKER | {DecodeOptions: ("speculative",)}),
     "decode": ("run one decode worker of a cluster", _WORKER | {DecodeOptions: None}),
 }
 CLIENTS: dict[str, tuple[str, Flags]] = {

@@ -177,8 +177,10 @@ def _context_length(name: str, value: str, note: Note) -> list[Flag]:
 
 
 def _speculative_algorithm(name: str, value: str, note: Note) -> list[Flag]:
+    if value.lower() == "nextn" or value.lower().endswith("mtp"):
+        return [Flag("--speculative", "mtp")]
     if value.lower() not in ("ngram", "standalone", "draft_model"):
-        remedy = "use --speculative with ngram, or with a small model that has the same tokenizer"
+        remedy = "use --speculative with ngram, mtp, or a small model that has the same tokenizer"
         raise StartupError(f"{name} {value} is not supported; {remedy}")
     return [Flag("--speculative", "ngram")] if value.lower() == "ngram" else []
 

@@ -20,6 +20,7 @@ from kvrelay.worker.startup import start_runner
 from kvrelay_decode.grammar import Grammars
 from kvrelay_decode.processors import load_processors
 from kvrelay_decode.speculation.draft_model import ModelDrafter
+from kvrelay_decode.speculation.mtp import MtpDrafter
 from kvrelay_decode.speculation.ngram import NgramDrafter
 from kvrelay_decode.speculation.speculator import MAX_BATCH, Drafter, Speculator
 
@@ -59,6 +60,8 @@ def _tokenizer_info(spec: WorkerSpec) -> TokenizerInfo:
 
 
 def _load_drafter(spec: WorkerSpec, target: ModelRunner, tokenizer: Tokenizer) -> Drafter:
+    if target.hidden_states:
+        return MtpDrafter(target, target.hidden_states)
     if spec.draft is None:
         return NgramDrafter()
     ours, theirs = tokenizer.get_vocab(), load_tokenizer(Path(spec.draft.folder)).get_vocab()

@@ -130,7 +130,11 @@ class DecodeOptions(Struct, frozen=True, kw_only=True):
         flag("emit the tokens that a grammar forces at once", negations=("disable-jump-forward",)),
     ] = True
     speculative: Annotated[
-        str | None, flag("draft tokens: ngram, or a small model with the same tokenizer")
+        str | None,
+        flag(
+            "draft tokens: ngram, a small model with the same tokenizer, or mtp for the "
+            "checkpoint's own MTP layer, which prefill workers must be given too"
+        ),
     ] = None
     speculative_tokens: Annotated[
         Annotated[int, Meta(ge=1, le=64)] | None, flag("the longest draft; by default 8")

@@ -28,12 +28,12 @@ TIMEOUT = 30.0
 GATEWAY = "gateway"
 
 
-def make_spec(folder, role="decode", **options):
+def make_spec(folder, role="decode", mtp=False, **options):
     defaults = {"device": "cpu", "max_total_tokens": 2048, "local_prefill_tokens": 0}
     options = EngineOptions(**defaults | options)
-    return WorkerSpec(
-        role=role, folder=folder, model=read_model_info(Path(folder)), options=options
-    )
+    model = read_model_info(Path(folder))
+    model = model.with_mtp(options.page_size) if mtp else model
+    return WorkerSpec(role=role, folder=folder, model=model, options=options)
 
 
 def make_runner(folder, role="decode", **options) -> ModelRunner:
@@ -76,6 +76,7 @@ class Pair:
         self, folder, overlap_scheduling=False, prefill_options=None, decode=None, **options
     ):
         """`decode` is the decode worker's own options, and gives it its toolkit."""
+        options["mtp"] = (decode or {}).get("speculative") == "mtp"
         self.wire = deque()
         self.sent = []
         self.held = []

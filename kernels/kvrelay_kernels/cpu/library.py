@@ -82,7 +82,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "add_rms_norm": (None, [*[c_int] * 4, c_float, *[c_void_p] * 5]),
     "activate": (None, [*[c_int] * 4, _ACTIVATION, c_void_p, c_void_p]),
     "rope_and_store": (None, [c_int, _STEP, c_float, c_int, c_int, *[c_void_p] * 5]),
-    "paged_attention": (None, [c_int, _STEP, c_int, c_float, *[c_void_p] * 4]),
+    "paged_attention": (None, [c_int, _STEP, c_int, c_int, c_float, *[c_void_p] * 4]),
     "replay": (c_bool, [c_int, c_int, ctypes.POINTER(CallStruct)]),
     "gated_delta": (None, [c_int, ctypes.POINTER(DeltaStruct), *[c_void_p] * 4]),
     "copy_pages": (c_bool, [c_int, c_bool, *[c_int] * 6, *[c_void_p] * 3]),

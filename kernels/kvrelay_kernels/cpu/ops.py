@@ -254,8 +254,9 @@ def paged_attention(
         options.scale or step.head_dim**-0.5,
         _address(options.sinks, torch.float32, heads),
     )
+    masks = window or 0, options.hides_first_key
     native().paged_attention(
-        get_num_threads(), step, window or 0, scale, sinks, given, kv.data_ptr(), out.data_ptr()
+        get_num_threads(), step, *masks, scale, sinks, given, kv.data_ptr(), out.data_ptr()
     )
     return out[..., -options.value_dim :] if options.value_dim else out
 

@@ -84,9 +84,9 @@ class _DenseAttention:
 
 
 def _plan(
-    queries: Tensor, kv: Tensor, batch: RaggedBatch, window: int | None
+    queries: Tensor, kv: Tensor, batch: RaggedBatch, window: int | None, hides_first_key: bool
 ) -> list[_DenseAttention]:
-    calls = plan_calls(batch, kv.shape[2], window)
+    calls = plan_calls(batch, kv.shape[2], window, hides_first_key)
     most_keys = max((call.slots.size for call in calls), default=0)
     workspace = queries.new_empty(2 * most_keys, kv.shape[3] * kv.shape[4])
     return [_DenseAttention(call, queries, kv, workspace) for call in calls]
@@ -101,9 +101,9 @@ def paged_attention(
     options: AttentionOptions = USUAL_ATTENTION,
 ) -> Tensor:
     shape = queries.shape
-    key = _DenseAttention, shape, queries.dtype, kv.shape, kv.dtype, window
+    key = _DenseAttention, shape, queries.dtype, kv.shape, kv.dtype, window, options.hides_first_key
     if (plan := batch.memo.get(key)) is None:
-        plan = batch.memo[key] = _plan(queries, kv, batch, window)
+        plan = batch.memo[key] = _plan(queries, kv, batch, window, options.hides_first_key)
 
     head_dim = shape[2]
     queries = queries.contiguous()

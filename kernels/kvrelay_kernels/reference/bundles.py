@@ -5,6 +5,7 @@ keys, and a mask keeps each to its own. One-token sequences of like length are p
 """
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -38,9 +39,12 @@ class Call(NamedTuple):
     visible: NDArray[np.bool_] | None  # [batch, queries, keys]; None if causal attention will do
 
 
-def plan_calls(batch: RaggedBatch, page_size: int, window: int | None) -> list[Call]:
+def plan_calls(
+    batch: RaggedBatch, page_size: int, window: int | None, hides_first_key: bool = False
+) -> list[Call]:
     calls, singles = [], []
-    for bundle in _bundles(sorted(_sequences(batch, page_size, window), key=_by_pages), page_size):
+    sequences = _sequences(batch, page_size, window, hides_first_key)
+    for bundle in _bundles(sorted(sequences, key=_by_pages), page_size):
         if len(bundle) == 1 and len(bundle[0][0].tokens) == 1:
             singles.append(bundle[0][0])
         else:
@@ -52,7 +56,9 @@ def _by_pages(sequence: _Sequence) -> bytes:
     return sequence.cached_pages
 
 
-def _sequences(batch: RaggedBatch, page_size: int, window: int | None) -> Iterator[_Sequence]:
+def _sequences(
+    batch: RaggedBatch, page_size: int, window: int | None, hides_first_key: bool
+) -> Iterator[_Sequence]:
     tiles = batch.short_tiles.tolist() + batch.long_tiles.tolist()
     all_pages = batch.pages.cpu().numpy()
     sequences = {tuple(tile[:4]) for tile in tiles if tile[0] >= 0 and tile[1]}  # none shared
@@ -61,10 +67,12 @@ def _sequences(batch: RaggedBatch, page_size: int, window: int | None) -> Iterat
         slots = (pages[:, None] * np.int64(page_size) + np.arange(page_size)).ravel()
         is_long_prompt = query_len == kv_len >= LONG_PROMPT and not window
         block = query_len if is_long_prompt else BLOCK_QUERIES
-        for first in range(0, query_len, block):
-            tokens = range(query_start, query_start + query_len)[first : first + block]
+        alone = int(hides_first_key and query_len == kv_len)  # the first token sees other keys
+        for first, end in pairwise([*range(alone), *range(alone, query_len, block), query_len]):
+            tokens = range(query_start + first, query_start + end)
             start = kv_len - query_len + first
             first_key = max(0, start - window + 1) if window else 0
+            first_key = max(first_key, int(hides_first_key and start > 0))
             cached_pages = b"" if first_key else pages[: start // page_size].tobytes()
             yield _Sequence(cached_pages, tokens, slots[first_key : start + len(tokens)])
 

@@ -82,6 +82,7 @@ def _accumulate(
     IS_MASKED: tl.constexpr,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
+    HIDES_FIRST_KEY: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
     SLOT_SIZE: tl.constexpr,
@@ -123,6 +124,9 @@ def _accumulate(
         if WINDOW is not None:
             is_recent = key_position[None, :] > position[:, None] - WINDOW
             scores = tl.where(is_recent, scores, -float("inf"))
+        if HIDES_FIRST_KEY:
+            is_shown = (key_position[None, :] > 0) | (position[:, None] == 0)
+            scores = tl.where(is_shown, scores, -float("inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, axis=1) * SCALE)
         decay = tl.exp2(peak - new_peak)
@@ -152,6 +156,7 @@ def _attend(
     sinks: tl.tensor,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
+    HIDES_FIRST_KEY: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
     ROWS: tl.constexpr,
@@ -177,8 +182,9 @@ def _attend(
         query_start, query_len, first_row, members, kv_head, ROWS, GROUP
     )
     position = kv_len - query_len + (first_row + tl.arange(0, ROWS)) // GROUP
+    if WINDOW is not None or HIDES_FIRST_KEY:
+        position = tl.load(positions + token)  # a shared tile's tokens each have their own
     if WINDOW is not None:
-        position = tl.load(positions + token)  # a shared tile's tokens each have their own window
         begin += tl.maximum(tl.min(position) - WINDOW + 1 - begin, 0) // KEYS * KEYS
     dims = tl.arange(0, DIMS)[None, :]
     starts = queries + (token * (KV_HEADS * GROUP) + head)[:, None] * (REST + HEAD_DIM)
@@ -214,6 +220,7 @@ def _attend(
             is_masked,
             SCALE,
             WINDOW,
+            HIDES_FIRST_KEY,
             PAGE_SIZE,
             KEYS,
             KV_HEADS * (REST + HEAD_DIM),
@@ -321,6 +328,7 @@ def paged_attention(
             *results,
             SCALE=math.log2(math.e) * (options.scale or key_dim**-0.5),
             WINDOW=window,
+            HIDES_FIRST_KEY=options.hides_first_key,
             PAGE_SIZE=page_size,
             KEYS=tuning.keys,
             ROWS=rows // tuning.parts,

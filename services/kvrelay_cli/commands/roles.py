@@ -87,6 +87,9 @@ def run_worker_role(
     label = options.weight_version
     revision = _revision_to_fetch(model, cluster, join, credentials, lambda its: its == label)
     is_prefill = int(role == "prefill")
+    if is_prefill and decode.speculative not in (None, "mtp"):
+        logger.warning("--speculative is not needed: a prefill worker takes part only in mtp")
+        decode = DecodeOptions()
     alone = replace(cluster, prefill=is_prefill, decode=1 - is_prefill, revision=revision)
     spec = prepare_worker(role, model, max_model_len, options, decode, alone)
     commit = commit_of(model, spec.folder)

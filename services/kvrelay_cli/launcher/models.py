@@ -65,12 +65,12 @@ def prepare_draft(
 ) -> DraftSpec | None:
     if options.speculative_tokens and not options.speculative:
         raise StartupError("--speculative-tokens needs --speculative")
-    if not options.speculative or options.speculative == "ngram":
+    if not options.speculative or options.speculative in ("ngram", "mtp"):
         return None
     try:
         folder, config = prepare_model(options.speculative, None, with_weights=with_weights)
     except StartupError as error:
-        raise StartupError(f"--speculative takes ngram or a model: {error}") from error
+        raise StartupError(f"--speculative takes ngram, mtp or a model: {error}") from error
     length = min(config.context_length, target.context_length)
     return DraftSpec(folder, replace(config, context_length=length, image_token=None))
 
@@ -104,6 +104,8 @@ def describe_worker(
     if engine.page_size == BY_DEVICE:
         page_size = GPU_PAGE_SIZE if visible_gpus(engine) else EngineOptions().page_size
         engine = replace(engine, page_size=page_size)
+    if decode.speculative == "mtp":
+        config = config.with_mtp(engine.page_size)
     draft = prepare_draft(decode, config, with_weights=False)
     return WorkerSpec(
         role=role,

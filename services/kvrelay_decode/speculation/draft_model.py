@@ -17,12 +17,11 @@ from kvrelay.kvcache.hashing import common_length, reusable_pages
 from kvrelay.kvcache.radix import RadixCache
 from kvrelay_decode.generation import Generation
 from kvrelay_decode.sampling.sampler import describe_rows
-
-MIN_COST = 0.1  # however small the model, a step of it has overheads
+from kvrelay_decode.speculation.speculator import MIN_MODEL_COST
 
 
 def relative_cost(draft: ModelInfo, target: ModelInfo) -> float:
-    return max(MIN_COST, draft.active_parameters / target.active_parameters)
+    return max(MIN_MODEL_COST, draft.active_parameters / target.active_parameters)
 
 
 class _Shadow(Sequence):

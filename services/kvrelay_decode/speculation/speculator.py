@@ -9,6 +9,7 @@ from kvrelay_decode.generation import Generation
 # products; it also has to pay for losing overlap scheduling.
 ROW_COST = {"cpu": 0.06, "cuda": 0.02}
 MAX_BATCH = {"cpu": 8, "cuda": 32}
+MIN_MODEL_COST = 0.1  # however small a model that drafts, a step of it has overheads
 MEMORY = 0.8  # the weight of earlier drafts in an estimate of acceptance
 FIRST_PAUSE, LONGEST_PAUSE = 8, 128  # steps
 

@@ -81,6 +81,8 @@ class ModelInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
     groups: tuple[CacheGroup, ...] = ()  # by default one, of all the layers
     other_parameters: int = 0  # of matrices that the fields above do not imply
     is_native: bool = True  # or else it runs on transformers' modules
+    has_mtp: bool = False  # a layer for multi-token prediction
+    mtp_pool_layers: int = 0  # that the first group has beyond the model's, if that layer is in use
 
     def window(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None
@@ -93,7 +95,19 @@ class ModelInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def cache_groups(self) -> tuple[CacheGroup, ...]:
         usual = CacheGroup(tuple(range(self.num_layers)), self.num_kv_heads, self.head_dim)
-        return self.groups or (usual,)
+        first, *others = self.groups or (usual,)
+        added = range(self.num_layers, self.num_layers + self.mtp_pool_layers)
+        return msgspec.structs.replace(first, layers=(*first.layers, *added)), *others
+
+    def with_mtp(self, page_size: int) -> "ModelInfo":
+        """A page gets the MTP layer's KV, and room in one head for its last hidden state."""
+        if not self.has_mtp:
+            raise StartupError(
+                "--speculative mtp needs a checkpoint with an MTP layer, of Qwen3.5, DeepSeek V3, "
+                "GLM or a family like them; try --speculative ngram"
+            )
+        room = self.cache_groups[0].halves * page_size * self.head_dim
+        return msgspec.structs.replace(self, mtp_pool_layers=1 + -(-self.hidden_size // room))
 
     @property
     def recurrent_group(self) -> CacheGroup | None:
@@ -143,8 +157,11 @@ class ModelInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return (self.num_parameters - packed) * element_bytes + int(packed * each)
 
     def digest(self) -> str:
-        """It leaves out the context's length, which changes KV only through LongRoPE's angles."""
-        unlimited = msgspec.structs.replace(self, context_length=0)
+        """It leaves out the context's length, which changes KV only through LongRoPE's angles.
+
+        It also leaves out whether the MTP layer is in use, which a gateway is not told.
+        """
+        unlimited = msgspec.structs.replace(self, context_length=0, mtp_pool_layers=0)
         is_stretched = self.rope.is_stretched(self.context_length)
         return sha256(msgspec.json.encode([unlimited, is_stretched])).hexdigest()[:16]
 
@@ -154,16 +171,18 @@ class ModelInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def _layer_parameters(self, all_experts: bool) -> int:
         attention = sum(
-            2 * len(group.layers) * (self.num_heads + group.kv_heads) * group.head_dim
+            2 * (self.num_heads + group.kv_heads) * group.head_dim
             for group in self.cache_groups
-            if group.halves == 2
+            for layer in group.layers
+            if group.halves == 2 and layer <= self.num_layers
         )
         widths = [self.intermediate_size] * self.num_layers
         if moe := self.moe:
             for layer in moe.layers:
                 widths[layer] = moe.width * (moe.experts if all_experts else moe.top_k)
                 widths[layer] += moe.shared_width
-        return self.hidden_size * (attention + 3 * sum(widths)) + self.other_parameters
+        mtp = 2 * self.hidden_size + 3 * widths[-1] if self.mtp_pool_layers else 0
+        return self.hidden_size * (attention + 3 * sum(widths) + mtp) + self.other_parameters
 
 
 def read_json(path: Path) -> dict[str, Any]:

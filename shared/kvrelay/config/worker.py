@@ -41,5 +41,10 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, tag=True):
     tokenizer_fd: int | None = None  # an inherited file that holds a TokenizerInfo, as JSON
 
     @property
+    def kv_only(self) -> bool:
+        """A prefill worker has no use for the last layer's output, unless an MTP layer reads it."""
+        return self.role == "prefill" and not self.model.mtp_pool_layers
+
+    @property
     def uses_outbox(self) -> bool:
         return self.keeper is not None and self.cluster.kv_transfer == "auto"

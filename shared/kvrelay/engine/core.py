@@ -172,9 +172,10 @@ class Engine(ABC, Generic[S]):
 
     def _launch(self, chunks: list[Chunk[S]], sampled: Tensor | None = None) -> Tensor:
         embeddings = self.runner.images.for_step(chunks) if self.runner.images else None
-        hidden = self.runner.run(
-            spans_of(chunks), sampled, embeddings, self.scheduler.reserve(chunks)
-        )
+        spans = spans_of(chunks)
+        hidden = self.runner.run(spans, sampled, embeddings, self.scheduler.reserve(chunks))
+        if states := self.runner.hidden_states:
+            self.runner.run_mtp(spans, states.shift(chunks, hidden), sampled, needs_output=False)
         for sequence, _, end in chunks:
             self.scheduler.advance(sequence, end)
         return hidden

@@ -14,13 +14,14 @@ from torch import Tensor
 from kvrelay.device import stage, upload
 from kvrelay.engine.graphs import BUCKETS, CPU_BUCKETS, MAX_TRIMMED_TOKENS, Capture, StepGraphs
 from kvrelay.engine.images import Embeddings, ImageEmbeddings
+from kvrelay.engine.mtp import HiddenStates
 from kvrelay.engine.scheduler import Chunk, S
 from kvrelay.engine.state_pool import StatePool
 from kvrelay.engine.window_pool import WindowPool
 from kvrelay.kvcache.sparse import SlotStore, SparseCache
 from kvrelay.kvcache.states import StateCache
 from kvrelay.kvcache.windows import WindowCache
-from kvrelay.models.base import ForwardBatch, Model
+from kvrelay.models.base import CausalLM, ForwardBatch, Model
 from kvrelay.models.vision import VisionTower
 from kvrelay.protocol.messages import Capacity, Fingerprint
 from kvrelay.weights.shard import width
@@ -80,6 +81,7 @@ class ModelRunner:
         self.max_length = min(config.context_length, capacity.pages * self.page_size)
         self._max_page_ids = capacity.sequences * -(-self.max_length // self.page_size)
         self.images = tower and ImageEmbeddings(tower, model, capacity.step_tokens)
+        self.hidden_states = HiddenStates(model, self.pool) if config.mtp_pool_layers else None
         self._kv_only = kv_only
         self._graphs: StepGraphs | None = None
 
@@ -127,6 +129,24 @@ class ModelRunner:
         hidden = graph.replay_for(packed) if graph else self._forward(batch, embeddings, second)
         return hidden[:num_tokens]
 
+    def run_mtp(
+        self,
+        spans: Sequence[Span],
+        previous: Tensor,
+        sampled: Tensor | None = None,
+        *,
+        needs_output: bool = True,
+    ) -> Tensor:
+        """Is `run` for the MTP layer, given `[tokens, hidden]` of each token's predecessor."""
+        assert isinstance(self.model, CausalLM)
+        packed, layout = pack_step(
+            spans, self.page_size, self._group, None, self._kv_heads, self._sms
+        )
+        batch = layout.view(stage(packed, self.device).to(self.device, non_blocking=True))
+        if sampled is not None:
+            batch.tokens.copy_(resolve_placeholders(batch.tokens, sampled))
+        return self.model.forward_mtp(ForwardBatch(batch, self.pool, None, needs_output), previous)
+
     def read_pages(self, pages: Sequence[int], group: int = 0) -> Tensor:
         """Returns a copy, as `[pages, *page_shape]`."""
         return self.model.kernels.gather_pages(
@@ -146,7 +166,9 @@ class ModelRunner:
         # On CPU nothing compiles, and one small step is enough to load the libraries.
         most = self.capacity.step_tokens if self.device.type == "cuda" else 1
         for spans in self.warm_up_steps(most):
-            self.run(spans)
+            hidden = self.run(spans)
+            if self.hidden_states:
+                self.run_mtp(spans, hidden)
         for group in range(len(self.pools)):
             self.write_pages([0], self.read_pages([0], group), group)
         if self.images and self.device.type == "cuda":

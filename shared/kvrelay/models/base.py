@@ -11,6 +11,7 @@ from kvrelay.config.model import ModelInfo, MoeConfig, Rope
 from kvrelay.config.quantization import require
 from kvrelay.errors import StartupError
 from kvrelay.layers.embedding import Embedding
+from kvrelay.layers.mtp import MtpLayer, MtpNames
 from kvrelay.layers.norm import RmsNorm
 from kvrelay.layers.rotary import cos_sin_table
 from kvrelay.models.describing import cache_groups, read_rope
@@ -111,6 +112,7 @@ class CausalLM(ABC, Generic[S]):
             windows=tuple(windows) if any(windows) else (),
             sliding_rope=next(iter(sliding_rope), None),
             groups=groups if groups[1:] else (),
+            has_mtp=cls.describe_mtp(hf),
         )
 
     @classmethod
@@ -141,6 +143,11 @@ class CausalLM(ABC, Generic[S]):
     def describe_moe(cls, hf: Any) -> MoeConfig | None:
         return None
 
+    @classmethod
+    def describe_mtp(cls, hf: Any) -> bool:
+        """Says whether the checkpoint may have a layer for multi-token prediction."""
+        return False
+
     def __init__(self, loader: Loader) -> None:
         self.config = config = loader.config
         self.kernels, self.shard = loader.kernels, loader.shard
@@ -161,12 +168,27 @@ class CausalLM(ABC, Generic[S]):
             for index in range(config.num_layers)
         ]
         self.norm = RmsNorm(loader, f"{prefix}.norm", offset=self.norm_offset)
+        self.mtp = self._load_mtp(loader) if config.mtp_pool_layers else None
         self.weight_bytes = loader.kept_bytes
         loader.report_packing()
 
     @abstractmethod
     def load_layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
         """Loads the layer whose tensors' names begin with `prefix`."""
+
+    def mtp_names(self) -> MtpNames:
+        return MtpNames.in_layer(f"{self.prefix}.layers.{self.config.num_layers}")
+
+    def _load_mtp(self, loader: Loader) -> MtpLayer:
+        """Its block is like the model's last layer with attention."""
+        names, config = self.mtp_names(), self.config
+        like = config.cache_groups[0].layers[-1 - config.mtp_pool_layers]
+        try:
+            return MtpLayer(
+                loader, names, self.load_layer(loader, names.block, like), self.norm_offset
+            )
+        except StartupError as error:
+            raise StartupError(f"--speculative mtp cannot load the MTP layer: {error}") from error
 
     def embed(self, batch: ForwardBatch) -> Tensor:
         return self.embed_tokens(batch.ragged.tokens, batch.input_embeds)
@@ -181,6 +203,16 @@ class CausalLM(ABC, Generic[S]):
                 return x[:0]
             x, residual = layer(x, residual, *cache)
         return self.norm(x, residual)[0]
+
+    def forward_mtp(self, batch: ForwardBatch, previous: Tensor) -> Tensor:
+        """Is `forward` for the MTP layer. On all ranks but the first, `previous` holds zeros."""
+        assert self.mtp is not None
+        inputs = self.embed(batch), self.shard.all_reduce(previous)
+        cache = batch.cache(self.places[self.config.num_layers])
+        if batch.needs_output:
+            return self.mtp(*inputs, *cache)
+        self.mtp.store_kv(*inputs, *cache)
+        return previous[:0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.embed_tokens.logits(hidden)

@@ -44,6 +44,10 @@ class DeepseekV3ForCausalLM(CausalLM[LatentSettings]):
     def describe_moe(cls, hf: Any) -> MoeConfig:
         return describe_sigmoid_moe(hf, range(hf.first_k_dense_replace, hf.num_hidden_layers))
 
+    @classmethod
+    def describe_mtp(cls, hf: Any) -> bool:
+        return bool(getattr(hf, "num_nextn_predict_layers", 1))
+
     def load_layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
         rope = self.config.rope
         scale = yarn_gain(rope.factor, rope.mscale_all_dim) ** 2 / self.settings.query_dim**0.5

@@ -30,6 +30,10 @@ class Glm4MoeForCausalLM(CausalLM[Glm4MoeSettings]):
     def describe_moe(cls, hf: Any) -> MoeConfig:
         return describe_sigmoid_moe(hf, range(hf.first_k_dense_replace, hf.num_hidden_layers))
 
+    @classmethod
+    def describe_mtp(cls, hf: Any) -> bool:
+        return bool(getattr(hf, "num_nextn_predict_layers", 1))
+
     def load_layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
         attention = Attention(
             loader,

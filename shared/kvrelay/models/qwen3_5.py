@@ -18,6 +18,7 @@ from kvrelay.layers.gated_delta import DeltaSettings, GatedDeltaNet, Interleaved
 from kvrelay.layers.linear import Linear
 from kvrelay.layers.mlp import Mlp
 from kvrelay.layers.moe import Moe
+from kvrelay.layers.mtp import MtpNames
 from kvrelay.models.base import CausalLM
 from kvrelay.models.describing import hybrid_groups
 from kvrelay.weights.shard import Projection
@@ -91,6 +92,14 @@ class Qwen3_5ForCausalLM(CausalLM[HybridSettings]):
             other_parameters=gates * info.hidden_size
             + len(recurrent) * sizes.count_parameters(info.hidden_size),
         )
+
+    @classmethod
+    def describe_mtp(cls, hf: Any) -> bool:
+        return bool(getattr(hf, "mtp_num_hidden_layers", 1))
+
+    def mtp_names(self) -> MtpNames:
+        norms = "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"
+        return MtpNames(*norms, "mtp.fc", "mtp.layers.0", "mtp.norm")
 
     def load_layer(self, loader: Loader, prefix: str, index: int) -> DecoderLayer:
         mixer: GatedDeltaNet | GatedAttention

@@ -42,6 +42,7 @@ class Fingerprint(Struct, frozen=True):
     config: str = ""
     kv_dtype: str = "auto"
     version: str = ""  # the operator's label for the weights
+    mtp: bool = False  # its pages hold the MTP layer's KV too
 
     @property
     def name(self) -> str:

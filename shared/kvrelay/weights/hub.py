@@ -22,7 +22,7 @@ _METADATA = ["*.json", "*.jinja", "merges.txt", "tokenizer*.model"]
 _NEEDED_METADATA = ["config.json", "generation_config.json", "tokenizer.json", "chat_template.*"]
 _NEEDED_METADATA += ["tokenizer_config.json", "*processor_config.json"]
 # Not "*.safetensors": Mistral's repositories also hold a second, consolidated copy.
-_WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+_WEIGHTS = ["model*.safetensors", "mtp*.safetensors", "model.safetensors.index.json"]
 
 
 def is_folder(model: str) -> bool:

@@ -192,8 +192,9 @@ def _start_runner(spec: WorkerSpec, pool_tokens: int | None) -> ModelRunner:
 
     config, page_size = spec.model.digest(), options.page_size
     kv_dtype, version = options.kv_cache_dtype, options.weight_version or ""
-    fingerprint = Fingerprint(model.identity, dtype, page_size, config, kv_dtype, version)
-    capacity, kv_only = _capacity(spec, model, pool_tokens), spec.role == "prefill"
+    mtp = bool(spec.model.mtp_pool_layers)
+    fingerprint = Fingerprint(model.identity, dtype, page_size, config, kv_dtype, version, mtp)
+    capacity, kv_only = _capacity(spec, model, pool_tokens), spec.kv_only
     make_runner = partial(TpRunner, tp_workers) if tp_workers else ModelRunner
     runner = make_runner(model.decoder, fingerprint, capacity, kv_only=kv_only, tower=model.tower)
     tokens, gib = capacity.pages * page_size, sum(x.nbytes for x in runner.pools) / memory.GIB

@@ -37,7 +37,7 @@ def follow(orders: Iterator[commands.Command]) -> None:
         torch.cuda.set_device(join.rank)
     size = spec.options.tensor_parallel_size
     shard = join_group(join.rank, size, join.rendezvous, hardware.device)
-    model, kv_only = load_model(spec, hardware, shard).decoder, spec.role == "prefill"
+    model, kv_only = load_model(spec, hardware, shard).decoder, spec.kv_only
     # What matters of these is that they are given, which keeps a step out of the graphs.
     no_embeddings = torch.empty(0), torch.empty(0)
 
@@ -52,8 +52,11 @@ def follow(orders: Iterator[commands.Command]) -> None:
                 except CaptureError as error:
                     logger.warning("no CUDA graphs: %s", error)
             case commands.Run(shapes, is_eager, tables):
-                spans = [Span([0] * length, start, pages) for length, start, pages in shapes]
-                runner.run(spans, None, no_embeddings if is_eager else None, tables)
+                runner.run(_spans(shapes), None, no_embeddings if is_eager else None, tables)
+            case commands.RunMtp(shapes, needs_output):
+                shape = sum(length for length, _, _ in shapes), model.config.hidden_size
+                zeros = torch.zeros(shape, dtype=model.dtype, device=model.device)
+                runner.run_mtp(_spans(shapes), zeros, needs_output=needs_output)
             case commands.ReadPages(pages, group):
                 if not shard.holds_a_copy(model.config.of_group(group)):
                     send(runner.read_pages(pages, group), 0)
@@ -61,6 +64,10 @@ def follow(orders: Iterator[commands.Command]) -> None:
                 layers, halves, _, *page = runner.pools[group].shape
                 data = runner.pools[group].new_empty(len(pages), layers, halves, *page)
                 runner.write_pages(pages, receive(data, 0), group)
+
+
+def _spans(shapes: commands.SpanShapes) -> list[Span]:
+    return [Span([0] * length, start, pages) for length, start, pages in shapes]
 
 
 def main() -> None:

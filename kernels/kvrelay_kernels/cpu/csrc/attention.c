@@ -40,7 +40,7 @@ typedef struct Tile {
 
 typedef struct {
   const Step *step;
-  int group, window;
+  int group, window, hides_first_key;
   float scale;
   const float *sinks;
   const void *queries, *kv;
@@ -120,6 +120,8 @@ static Floats weigh_scores(const Job *job, Softmax *softmax, int v, Ints positio
                            int count, Floats (*scores)[VECTORS]) {
   Floats peak = softmax->peak[v];
   Ints window = job->window + (Ints){0}, distance = positions - start;
+  if (job->hides_first_key && !start)
+    scores[0][v] = where(positions == 0, scores[0][v], splat(-INFINITY));
   for (int i = 0; i < count; i++, distance -= 1) {
     scores[i][v] = where((distance >= 0) & (distance < window), scores[i][v], splat(-INFINITY));
     peak = maximum(peak, scores[i][v]);
@@ -315,11 +317,12 @@ static int plan_prefixes(const Job *job, Tile *tiles, int count, Tile *prefixes)
   return found;
 }
 
-void paged_attention(int threads, const Step *step, int window, float scale, const float *sinks,
-                     const void *queries, const void *kv, void *out) {
+void paged_attention(int threads, const Step *step, int window, int hides_first_key, float scale,
+                     const float *sinks, const void *queries, const void *kv, void *out) {
   int heads = step->kv_heads, group = step->heads / heads;
-  Job job = {step, group,        window ? window : INT32_MAX, scale, sinks, queries, kv,
-             out,  .tiles = NULL};
+  Job job = {
+      step, group,        window ? window : INT32_MAX, hides_first_key, scale, sinks, queries, kv,
+      out,  .tiles = NULL};
   job.softmax_bytes = sizeof(Softmax) + PADDED(step->head_dim) * sizeof(Floats[VECTORS]);
   size_t most = (size_t)step->tokens * CEIL_DIV(group, ROWS) * heads;
   Tile *tiles = allocate(2 * most * sizeof(Tile)), *prefixes = tiles + most;

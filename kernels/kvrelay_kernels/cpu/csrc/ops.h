@@ -46,5 +46,5 @@ void rope_and_store(int threads, const Step *step, float eps, int norms, int pai
                     const void *qk_norm, const float *cos_sin, void *kv, void *queries);
 
 // `queries` and `out` are [tokens, heads, head_dim]. A `window` of 0 is no limit.
-void paged_attention(int threads, const Step *step, int window, float scale, const float *sinks,
-                     const void *queries, const void *kv, void *out);
+void paged_attention(int threads, const Step *step, int window, int hides_first_key, float scale,
+                     const float *sinks, const void *queries, const void *kv, void *out);

@@ -38,7 +38,7 @@ bool replay(int threads, int count, const Call *calls) {
                        a[8].p);
         break;
       case ATTENTION:
-        paged_attention(threads, a[0].p, a[1].i, a[2].f, a[3].p, a[4].p, a[5].p, a[6].p);
+        paged_attention(threads, a[0].p, a[1].i, a[2].i, a[3].f, a[4].p, a[5].p, a[6].p, a[7].p);
         break;
     }
   }

@@ -5,6 +5,9 @@ from msgspec import Struct
 from kvrelay.config.worker import WorkerSpec
 from kvrelay.protocol.messages import Capacity, Fingerprint
 
+# Only rank 0 embeds tokens, so the others need just each span's length, start and pages.
+SpanShapes = list[tuple[int, int, list[int]]]
+
 
 class Join(Struct, tag=True):
     spec: WorkerSpec
@@ -19,11 +22,14 @@ class MakePool(Struct, tag=True):
 
 
 class Run(Struct, tag=True):
-    """Only rank 0 embeds tokens, so the others need just each span's length, start and pages."""
-
-    spans: list[tuple[int, int, list[int]]]
+    spans: SpanShapes
     is_eager: bool
     tables: list[list[int]] = []
+
+
+class RunMtp(Struct, tag=True):
+    spans: SpanShapes
+    needs_output: bool
 
 
 class CaptureGraphs(Struct, tag=True):
@@ -40,4 +46,4 @@ class WritePages(Struct, tag=True):
     group: int = 0
 
 
-Command = Join | MakePool | Run | CaptureGraphs | ReadPages | WritePages
+Command = Join | MakePool | Run | RunMtp | CaptureGraphs | ReadPages | WritePages

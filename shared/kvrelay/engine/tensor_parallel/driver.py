@@ -28,6 +28,8 @@ from kvrelay.engine.tensor_parallel.commands import (
     MakePool,
     ReadPages,
     Run,
+    RunMtp,
+    SpanShapes,
     WritePages,
 )
 from kvrelay.engine.tensor_parallel.group import join_group, on_every_rank, receive, send
@@ -90,6 +92,10 @@ def _write(process: subprocess.Popen[bytes], line: bytes) -> None:
         raise RankLostError("another rank has ended") from error
 
 
+def _shapes(spans: Sequence[Span]) -> SpanShapes:
+    return [(len(span.tokens), span.start, list(span.pages)) for span in spans]
+
+
 HEADS = -2  # the dimension of pages that the ranks divide
 
 
@@ -115,9 +121,19 @@ class TpRunner(ModelRunner):
         embeddings: Embeddings | None = None,
         tables: Sequence[Sequence[int]] = (),
     ) -> Tensor:
-        shapes = [(len(span.tokens), span.start, list(span.pages)) for span in spans]
-        self._tp_workers.tell(Run(shapes, embeddings is not None, list(map(list, tables))))
+        self._tp_workers.tell(Run(_shapes(spans), embeddings is not None, list(map(list, tables))))
         return super().run(spans, sampled, embeddings, tables)
+
+    def run_mtp(
+        self,
+        spans: Sequence[Span],
+        previous: Tensor,
+        sampled: Tensor | None = None,
+        *,
+        needs_output: bool = True,
+    ) -> Tensor:
+        self._tp_workers.tell(RunMtp(_shapes(spans), needs_output))
+        return super().run_mtp(spans, previous, sampled, needs_output=needs_output)
 
     def capture_graphs(self, capture: Capture) -> None:
         self._tp_workers.tell(CaptureGraphs())
