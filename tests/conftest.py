@@ -18,7 +18,9 @@ OPTIONAL = {
     "jsonschema",
     "matplotlib",
     "openai",
+    "peft",
     "playwright",
+    "sentence_transformers",
 }
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 import kvrelay_compat  # noqa: F401  (adds the names of earlier releases)
 from kvrelay_kernels.batch import RaggedBatch, SamplingBatch
+from kvrelay_kernels.lora import LoraWeights
 from kvrelay_kernels.matrix import PackedWeight
 from kvrelay_kernels.options import (
     USUAL_ATTENTION,
@@ -50,6 +51,12 @@ class Kernels(Protocol):
 
     def batched_linear(self, x: Tensor, matrix: PackedWeight) -> Tensor:
         """Returns each of `x`, `[stack, rows, inputs]`, times its plain matrix's transpose."""
+
+    def add_lora(self, x: Tensor, out: Tensor, weights: LoraWeights, tiles: Tensor) -> None:
+        """Adds each tile's adapter, applied to its rows of `x`, to the same rows of `out`.
+
+        On CPU the weights are float32, whatever the dtype of the rows.
+        """
 
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float

@@ -52,7 +52,7 @@ logger = logging.getLogger(__name__)
 Flags = dict[type[Struct], tuple[str, ...] | None]
 _OF_EVERY_ROLE = (
     *("drain_timeout_seconds", "heartbeat_timeout_seconds", "revision", "hf_overrides"),
-    *("model_impl", "log_level", "log_format", "otlp_traces_endpoint"),
+    *("model_impl", "lora_modules", "lora_dir", "log_level", "log_format", "otlp_traces_endpoint"),
 )
 _WORKER: Flags = {
     JoinOptions: None,

@@ -17,6 +17,7 @@ RENAMED = {
     "-dp": "--data-parallel-size",
     "-pp": "--pipeline-parallel-size",
     "--model-path": "--model",
+    "--lora-paths": "--lora-modules",
     "--uvicorn-log-level": "--log-level-http",
     "--max-num-queued-reqs": "--max-queued-requests",
     "--allowed-media-domains": "--allowed-image-host",
@@ -32,6 +33,7 @@ WITH_SEVERAL_VALUES = {
     "--served-model-name": "--model-alias",
     "--model-alias": "--model-alias",
     "--api-key": "--api-key",
+    "--lora-modules": "--lora-modules",
     "--allowed-image-host": "--allowed-image-host",
     "--allowed-origins": "--allowed-origins",
 }
@@ -63,6 +65,8 @@ NEEDLESS_SWITCHES = _table(
         "disable-cascade-attn enable-expert-parallel enable-ep-moe enable-dp-attention": (
             "kvrelay chooses its own kernels and layout"
         ),
+        "enable-lora": "--lora-modules or --lora-dir alone turns that on",
+        "is-embedding": "a checkpoint's own files say whether it embeds",
         "enable-hierarchical-cache": "--host-cache-gb alone turns that on",
         "enable-deterministic-inference": "on CPU, results already do not depend on the batch",
         "skip-server-warmup disable-fastapi-docs disable-frontend-multiprocessing": (
@@ -90,15 +94,16 @@ NEEDLESS_SETTINGS = _table(
         ),
         "log-level-http max-log-len decode-log-interval": "--log-level covers every line",
         "api-server-count tokenizer-worker-num": "a gateway tokenizes on several threads",
+        "task runner convert": "a checkpoint's own files say whether it generates or embeds",
+        "max-cpu-loras max-loaded-loras lora-target-modules lora-backend": (
+            "any projection can be adapted, and idle adapters wait in host memory"
+        ),
         "watchdog-timeout": "--hang-timeout-seconds does that",
     }
 )
 # Each row has some flags, and what to do instead.
 UNSUPPORTED = _table(
     {
-        "enable-lora lora-modules lora-paths max-loras max-lora-rank": (
-            "merge the adapter into the weights, and serve those"
-        ),
         "tokenizer tokenizer-path tokenizer-revision": "put its files in MODEL's folder",
         "rope-scaling rope-theta": "give that field of config.json in --hf-overrides",
         "override-generation-config preferred-sampling-params": "send those with each request",
@@ -115,7 +120,7 @@ UNSUPPORTED = _table(
         ),
         "logits-processors enable-custom-logit-processor": "use --logits-processor",
         "base-gpu-id": "set CUDA_VISIBLE_DEVICES",
-        "is-embedding task runner convert": "kvrelay serves text generation only, so leave it out",
+        "pooler-config override-pooler-config": "give MODEL sentence-transformers' files",
     }
 )
 

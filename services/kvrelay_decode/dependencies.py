@@ -78,8 +78,9 @@ def _load_drafter(spec: WorkerSpec, target: ModelRunner, tokenizer: Tokenizer) -
         quantization=None,
         packed_scales=False,
     )
+    draft = replace(spec, folder=spec.draft.folder, model=spec.draft.model, options=options)
     draft = replace(
-        spec, folder=spec.draft.folder, model=spec.draft.model, options=options, keeper=None
+        draft, cluster=replace(spec.cluster, lora_modules=(), lora_dir=None), keeper=None
     )
     pool_tokens = draft_pool_tokens(target.capacity.pages * target.page_size)
     return ModelDrafter(start_runner(draft, pool_tokens), target)

@@ -122,6 +122,8 @@ class DecodeEngine(Engine[Generation]):
             raise RequestFault(fault)
         if not request.prompt_len <= len(request.tokens) <= generation.gap:
             raise RequestFault("the tokens do not fit the prompt's length and the limit")
+        if request.pooling and sampling.max_tokens:
+            raise RequestFault("a prompt that is pooled generates nothing")
         if fault := self._find_image_fault(generation):
             raise RequestFault(fault)
         if generation.tiles and generation.tiles[-1].end > request.prompt_len:

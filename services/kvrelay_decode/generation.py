@@ -7,6 +7,7 @@ drafted tokens that the step also runs, and then with a placeholder for the last
 from collections.abc import Collection
 
 from tokenizers import Tokenizer
+from torch import Tensor
 
 from kvrelay.engine.sequence import Sequence, Source
 from kvrelay.kvcache.hashing import reusable_pages
@@ -32,6 +33,8 @@ class Generation(Sequence):
         self.prompt_len = request.prompt_len
         self.max_length = request.prompt_len + request.sampling.max_tokens
         self.request_id, self.tenant = request.request_id, request.tenant
+        self.adapter, self.pooling = request.adapter, request.pooling
+        self.pooled: Tensor | None = None  # of the tokens that have been run so far
         self.branches.update(request.branches)
         if request.holder:
             self.sources.append(Source(request.holder.endpoint, request.holder.pages))
@@ -91,6 +94,8 @@ class Generation(Sequence):
 
     @property
     def reusable_names(self) -> list[bytes]:
+        if self.pooling not in (None, "lasttoken"):  # a mean needs every token's hidden state
+            return []
         is_scoring = self.next_scored < self.prompt_len
         first_predicted = self.next_scored if is_scoring else self.num_committed
         return self.names[: reusable_pages(first_predicted, self.page_size)]

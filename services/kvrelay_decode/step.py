@@ -13,9 +13,10 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec.structs import replace
 from torch import Tensor
 
-from kvrelay.device import Event, upload
+from kvrelay.device import AsyncHostCopy, Event, upload
 from kvrelay.engine.scheduler import Chunk, Scheduler
 from kvrelay.grammar import GrammarError
 from kvrelay.models.base import Model
@@ -23,6 +24,7 @@ from kvrelay.protocol.messages import Capacity, Logprob, Update
 from kvrelay.worker.memory import SCORED_ROWS, max_sampled_rows
 from kvrelay_decode.faults import NOT_FINITE, RequestFault
 from kvrelay_decode.generation import Generation
+from kvrelay_decode.pooling import pool
 from kvrelay_decode.sampling.logprobs import PendingLogprobs
 from kvrelay_decode.sampling.penalties import TokenCounts
 from kvrelay_decode.sampling.rows import PendingMasks, Row
@@ -87,6 +89,7 @@ class Step:
     samples: PendingSamples | None = None
     scores: list[tuple[Generation, PendingLogprobs]] = field(default_factory=list)
     prompts_only: list[Generation] = field(default_factory=list)  # done, and wanting no token
+    embeddings: dict[Generation, AsyncHostCopy] = field(default_factory=dict)  # of some of those
 
     def launch(
         self,
@@ -109,8 +112,14 @@ class Step:
             end_row += end - start
             if generation.next_scored < generation.prompt_len:
                 self._score(model, generation, hidden[end_row - (end - start) : end_row], start)
+            if generation.pooling:
+                generation.pooled = pool(
+                    generation, hidden[end_row - (end - start) : end_row], start
+                )
             if end == len(generation.tokens) and not generation.is_growing:
                 self.prompts_only.append(generation)
+                if generation.pooled is not None:
+                    self.embeddings[generation] = AsyncHostCopy(generation.pooled)
         if not self.rows:
             return
         if len(self.rows) < len(hidden):
@@ -144,8 +153,17 @@ class Step:
                 _jump_forward(output, generation, longest_jump)
         for generation in self.prompts_only:
             if not generation.is_finished:
-                output[generation] = [generation.update([], None, "length")]
+                output[generation] = [self._end_prompt(generation)]
         return output
+
+    def _end_prompt(self, generation: Generation) -> Update:
+        update = generation.update([], None, "length")
+        if update.prompt and (pending := self.embeddings.get(generation)):
+            vector = np.array(pending.wait()[0], "<f4")
+            if not np.isfinite(vector).all():
+                return RequestFault(NOT_FINITE).update(generation.id)
+            update.prompt = replace(update.prompt, embedding=vector.tobytes())
+        return update
 
     def _score(self, model: Model, generation: Generation, hidden: Tensor, start: int) -> None:
         """Launches prompt logprobs from `[tokens, hidden]`, whose first row is of token `start`."""

@@ -8,12 +8,15 @@ from typing import Any
 from aiohttp import web
 
 from kvrelay.metrics import metrics_response
+from kvrelay.options import ClusterOptions
 from kvrelay.tracing import Tracer
 from kvrelay_gateway import limits
+from kvrelay_gateway.apis.adapters import AdapterRoutes
 from kvrelay_gateway.apis.anthropic.messages import Messages, count_tokens
 from kvrelay_gateway.apis.base import Api, Encoder
 from kvrelay_gateway.apis.openai.chat import ChatCompletions
 from kvrelay_gateway.apis.openai.completions import Completions
+from kvrelay_gateway.apis.openai.embeddings import Embeddings
 from kvrelay_gateway.apis.openai.responses.api import Responses
 from kvrelay_gateway.apis.openai.responses.store import ResponseStore
 from kvrelay_gateway.apis.sending import json_response, send_stream, send_whole
@@ -35,6 +38,7 @@ from kvrelay_gateway.input.structured.checker import GrammarChecker
 from kvrelay_gateway.output.reply import Reply
 
 OPEN_PATHS = frozenset({"/health", "/ready", *PAGE_PATHS})
+ADAPTER_PATHS = [f"{v1}/{verb}_lora_adapter" for v1 in ("/v1", "") for verb in ("load", "unload")]
 
 
 class App:
@@ -45,11 +49,13 @@ class App:
         max_connections: int,
         tracer: Tracer,
         store: ResponseStore,
+        cluster_options: ClusterOptions,
     ) -> None:
         self._responses = Responses(store)
         self._apis: dict[str, Api] = {
             "/v1/chat/completions": ChatCompletions(),
             "/v1/completions": Completions(),
+            "/v1/embeddings": Embeddings(inputs.config),
             "/v1/responses": self._responses,
             "/v1/messages": Messages(),
             "/generate": Generate(),
@@ -62,6 +68,7 @@ class App:
         self._grammars = GrammarChecker(inputs.tokenizer.info(inputs.config))
         self._started = int(time.time())
         self._bodies = BodyQueue(bool(inputs.tokenizer.processor), inputs.options)
+        self._adapters = AdapterRoutes(cluster, inputs, self._bodies, cluster_options)
         self._images = ImageMemory()
         self._prompts = _memory(limits.MAX_PROMPT_BYTES, "prompts")
         self._replies = _memory(limits.MAX_REPLY_BYTES, "replies that are not streamed")
@@ -80,6 +87,7 @@ class App:
                 web.post("/v1/messages/count_tokens", partial(self._convert, count_tokens)),
                 web.get("/v1/responses/{id}", self._stored_response),
                 web.delete("/v1/responses/{id}", self._stored_response),
+                *(web.post(path, self._change_adapters) for path in ADAPTER_PATHS),
                 web.get("/v1/models", self._models),
                 web.get("/v1/models/{name:.+}", self._model),
                 web.get("/v1/cluster", self._cluster_view),
@@ -102,7 +110,8 @@ class App:
             return inputs.process(request, caller), encoder
 
         request, encoder = await self._bodies.read(http, tenant, process, api.takes_messages)
-        record.id = request.id
+        record.id, adapter = request.id, request.jobs[0].adapter
+        model = adapter.name if adapter else inputs.name
         with (
             self._images.holding_tiles(request.jobs),
             self._prompts.hold(tenant, request.held_bytes),
@@ -110,7 +119,7 @@ class App:
             if request.grammar:
                 request.constrain(*await self._grammars.check(request.grammar, tenant))
             with (
-                Reply(self._cluster, request, inputs.name, inputs.tokenizer.vocabulary) as reply,
+                Reply(self._cluster, request, model, inputs.tokenizer.vocabulary) as reply,
                 self.dashboard.trails(key).following(request.jobs),
                 (self._backlogs if request.stream else self._replies).hold(tenant) as hold,
             ):
@@ -136,6 +145,10 @@ class App:
         act = self._responses.delete if request.method == "DELETE" else self._responses.retrieve
         return await act(request.match_info["id"], request[RECORD].identity.api_key)
 
+    async def _change_adapters(self, request: web.Request) -> web.Response:
+        act = self._adapters.unload if "unload" in request.path else self._adapters.load
+        return await act(request, request[RECORD].identity.api_key)
+
     def _error_body(self, request: web.Request, error: ApiError) -> object:
         api = self._apis.get(request.path.removesuffix("/count_tokens"))
         return api.error(error) if api else error.body()
@@ -147,10 +160,11 @@ class App:
             "created": self._started,
             "owned_by": "kvrelay",
             "max_model_len": self._inputs.config.context_length,
+            "parent": self._inputs.name if name in self._inputs.adapters else None,
         }
 
     async def _models(self, request: web.Request) -> web.Response:
-        names = self._inputs.name, *self._inputs.options.model_alias
+        names = self._inputs.model_names
         return json_response({"object": "list", "data": list(map(self._model_card, names))})
 
     async def _model(self, request: web.Request) -> web.Response:

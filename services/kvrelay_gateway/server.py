@@ -53,7 +53,7 @@ async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> 
 
     cluster = Cluster(spec.options, spec.cluster, on_whole, spec.credentials, spec.model.digest())
     max_connections = connection_limit(spec.options.max_queued_requests)
-    app = App(cluster, inputs, max_connections, tracer, _response_store(spec))
+    app = App(cluster, inputs, max_connections, tracer, _response_store(spec), spec.cluster)
     stopping = asyncio.Event()
     deadline = 0.0
 

@@ -40,6 +40,7 @@ class PrefillEngine(Engine[Sequence]):
         if sequence.names != fetch.names:
             return "the tokens do not match the pages' hashes"
         sequence.request_id, sequence.tenant = prompt.request_id, prompt.tenant
+        sequence.adapter = prompt.adapter
         sequence.branches.update(prompt.branches)
         sequence.sources = [Source(peer, fetch.first_page)]
         if prompt.holder:

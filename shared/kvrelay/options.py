@@ -18,6 +18,7 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 Seconds = Annotated[float, Meta(gt=0, le=86_400 * 365)]
 
 GPU_PAGE_SIZE = 64  # the keys that attention takes at a time, which it then finds in one place
+DEFAULT_MAX_LORAS, DEFAULT_MAX_LORA_RANK = 8, 16
 BY_DEVICE = 0  # a page size that the command line left open
 
 
@@ -113,6 +114,17 @@ class EngineOptions(Struct, frozen=True, kw_only=True):
     transfer_timeout_seconds: Annotated[
         Seconds, flag("a hand-off that is silent for this long is computed elsewhere")
     ] = 30.0
+    max_loras: Annotated[
+        Annotated[int, Meta(ge=1, le=256)] | None,
+        flag(
+            f"adapters that a worker holds on its device; by default {DEFAULT_MAX_LORAS}",
+            "max-loras-per-batch",
+        ),
+    ] = None
+    max_lora_rank: Annotated[
+        Annotated[int, Meta(ge=1, le=256)] | None,
+        flag(f"the highest rank of an adapter; by default {DEFAULT_MAX_LORA_RANK}"),
+    ] = None
     cuda_graphs: Annotated[
         bool,
         flag(
@@ -274,11 +286,22 @@ class ClusterOptions(Struct, frozen=True, kw_only=True):
     model_impl: Annotated[
         ModelImpl, flag("whose code runs the model; auto takes kvrelay's, if it has that family")
     ] = "auto"
+    lora_modules: Annotated[
+        tuple[Annotated[str, Meta(pattern=r"\A[A-Za-z0-9_./:@+-]{1,64}=.")], ...],
+        flag("NAME=ADAPTER serves a PEFT folder or hub name as the model NAME; repeat it"),
+    ] = ()
+    lora_dir: Annotated[
+        str | None, flag("allows adapters to be loaded while serving, from under this folder only")
+    ] = None
     log_level: Annotated[LogLevel, flag("debug also logs probes and polls")] = "info"
     log_format: Annotated[LogFormat, flag("json writes each line as an object")] = "text"
     otlp_traces_endpoint: Annotated[
         str | None, flag("an OpenTelemetry collector to send spans to; needs the otel extra")
     ] = None
+
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.lora_modules or self.lora_dir)
 
 
 class JoinOptions(Struct, frozen=True, kw_only=True):

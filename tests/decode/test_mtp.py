@@ -69,7 +69,7 @@ def test_logits_equal_the_references_cold_cached_handed_off_and_preempted(with_m
     "options",
     [
         {"kernels": "torch"},
-        pytest.param({"kernels": "triton"}, marks=pytest.mark.interpreter),
+        pytest.param({"kernels": "triton"}, marks=[pytest.mark.interpreter, pytest.mark.slow]),
         {"page_size": 3, "host_cache_gb": 0.01, "max_total_tokens": 24},
     ],
     ids=["torch", "triton", "host memory"],

@@ -156,3 +156,27 @@ def test_forced_runs_and_drafts_in_graphs_give_the_plain_tokens(llama, speculati
     assert {each for id in ids for update in pair.updates[id] for each in update.origins} == {
         *Origin
     }
+
+
+def test_adapters_in_graphs_give_pefts_tokens(llama, tmp_path):
+    adapters = pytest.importorskip("tests.support.adapters")
+    models = [llama, *(adapters.TinyAdapter(llama, tmp_path / str(at), at) for at in range(3))]
+    pair = Pair(
+        llama.folder, True, device="cuda", lora_dir=str(tmp_path), max_loras=2, max_step_tokens=32
+    )
+    ids = [
+        pair.submit(prompt(40), 8, hand_off=True, adapter=getattr(x, "adapter", None))
+        for x in models
+    ]
+    pair.settle()
+    assert [pair.tokens(id) for id in ids] == [each.greedy(prompt(40), 8) for each in models]
+
+
+def test_mtp_drafts_begin_under_overlap_and_change_no_token(tiny, tmp_path):
+    model, outputs = pytest.importorskip("tests.support.mtp").WithMtp(tiny("qwen3.5"), tmp_path), []
+    for decode in (None, {"speculative": "mtp"}):
+        pair = Pair(model.folder, True, device="cuda", decode=decode, max_step_tokens=32)
+        id = pair.generate(prompt(40), 30, hand_off=True, temperature=50)
+        outputs.append(pair.tokens(id))
+    assert outputs[0] == outputs[1]
+    assert any(Origin.DRAFTED in update.origins for update in pair.updates[id])

@@ -54,3 +54,22 @@ def test_every_kernel_compiles_fits_and_is_warmed_up(
         assert short["slow_conversions"] == long["slow_conversions"] == 0
         # The next keys and the next values are on their way while these are multiplied.
         assert min(short["copies_in_flight"], long["copies_in_flight"]) >= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [(90, "bfloat16"), (89, "bfloat16"), (80, "float32")]
+)
+def test_a_hybrid_models_kernels_compile_fit_and_are_warmed_up(capability, dtype, pytestconfig):
+    output = subprocess.check_output(
+        [sys.executable, "-m", "tests.kernels.compile_hybrid_for_gpu", str(capability), dtype],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        cwd=pytestconfig.rootpath,
+    )
+    result = json.loads(output)
+    own = {"_convolve", "_store_inputs", "_recur", "_norm_and_gate", "_shrink", "_expand"}
+    names, shared, _ = zip(*result["variants"], strict=True)
+    assert own <= set(names)
+    assert max(shared) <= SHARED_MEMORY_KIB[capability] * 1024
+    assert dtype == "float32" or not [x for x in result["variants"] if x[0] in own and x[2]]
+    assert result["late"] == []

@@ -13,7 +13,7 @@ from kvrelay.engine.runner import ModelRunner
 from kvrelay.kvcache.windows import NULL_PAGE
 from kvrelay.layers.moe import Moe
 from kvrelay.models.registry import build_model, read_model_info
-from kvrelay.options import DecodeOptions, EngineOptions
+from kvrelay.options import ClusterOptions, DecodeOptions, EngineOptions
 from kvrelay.protocol.messages import Generate, Sampling, Updates, decode, encode
 from kvrelay.weights.loader import PLAIN, Loader
 from kvrelay.weights.shard import WHOLE
@@ -28,12 +28,18 @@ TIMEOUT = 30.0
 GATEWAY = "gateway"
 
 
-def make_spec(folder, role="decode", mtp=False, **options):
+def make_spec(folder, role="decode", mtp=False, lora_dir=None, **options):
     defaults = {"device": "cpu", "max_total_tokens": 2048, "local_prefill_tokens": 0}
     options = EngineOptions(**defaults | options)
     model = read_model_info(Path(folder))
     model = model.with_mtp(options.page_size) if mtp else model
-    return WorkerSpec(role=role, folder=folder, model=model, options=options)
+    return WorkerSpec(
+        role=role,
+        folder=folder,
+        model=model,
+        options=options,
+        cluster=ClusterOptions(lora_dir=lora_dir),
+    )
 
 
 def make_runner(folder, role="decode", **options) -> ModelRunner:
@@ -95,17 +101,29 @@ class Pair:
         self.decode.overlap_scheduling = overlap_scheduling
 
     def submit(
-        self, tokens, count, *, hand_off=False, output=(), score_from=None, holder=None, **sampling
+        self,
+        tokens,
+        count,
+        *,
+        hand_off=False,
+        output=(),
+        score_from=None,
+        holder=None,
+        adapter=None,
+        pooling=None,
+        **sampling,
     ):
         request = Generate(
             next(self._ids),
-            b"root",
+            adapter.digest.encode() if adapter else b"root",
             [*tokens, *output],
             len(tokens),
             Sampling(max_tokens=count, **sampling),
             "prefill" if hand_off else None,
             score_from,
             holder,
+            adapter=adapter,
+            pooling=pooling,
         )
         self.decode.handle(GATEWAY, request)
         return request.id
@@ -132,8 +150,11 @@ class Pair:
         wait(self.decode.compiling.values())
         for engine in (self.decode, self.prefill):
             is_busy |= bool(self.wire)
+            wait(engine.adapters.reads.values())
             self.deliver()
+            known = set(engine.adapters.reads.values())
             is_busy |= engine.step(self.now)
+            is_busy |= not known.issuperset(engine.adapters.reads.values())
         return is_busy or bool(self.wire)
 
     def settle(self):

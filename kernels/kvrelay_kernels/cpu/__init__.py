@@ -9,6 +9,7 @@ from kvrelay_kernels.cpu.graphs import NotRecordableError, capture
 from kvrelay_kernels.cpu.library import native
 from kvrelay_kernels.cpu.ops import (
     activate,
+    add_lora,
     add_rms_norm,
     batched_linear,
     embed,
@@ -31,6 +32,7 @@ __all__ = [
     "BuildError",
     "NotRecordableError",
     "activate",
+    "add_lora",
     "add_rms_norm",
     "apply_masks",
     "batched_linear",

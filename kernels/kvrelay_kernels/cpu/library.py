@@ -53,6 +53,10 @@ class MixtureStruct(ctypes.Structure):
     )
 
 
+class LoraStruct(ctypes.Structure):
+    _fields_ = _fields("dtype parts inputs outputs max_rank", "down up ranks bounds")
+
+
 class DeltaStruct(ctypes.Structure):
     _fields_ = (
         *_fields(
@@ -83,6 +87,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "activate": (None, [*[c_int] * 4, _ACTIVATION, c_void_p, c_void_p]),
     "rope_and_store": (None, [c_int, _STEP, c_float, c_int, c_int, *[c_void_p] * 5]),
     "paged_attention": (None, [c_int, _STEP, c_int, c_int, c_float, *[c_void_p] * 4]),
+    "add_lora": (None, [c_int, ctypes.POINTER(LoraStruct), c_int, *[c_void_p] * 3]),
     "replay": (c_bool, [c_int, c_int, ctypes.POINTER(CallStruct)]),
     "gated_delta": (None, [c_int, ctypes.POINTER(DeltaStruct), *[c_void_p] * 4]),
     "copy_pages": (c_bool, [c_int, c_bool, *[c_int] * 6, *[c_void_p] * 3]),

@@ -16,11 +16,13 @@ from kvrelay_kernels.cpu.library import (
     FORMATS,
     ActivationStruct,
     DeltaStruct,
+    LoraStruct,
     MixtureStruct,
     StepStruct,
     native,
 )
 from kvrelay_kernels.cpu.panels import lay_out
+from kvrelay_kernels.lora import BLOCK, TILE_TOKENS, LoraWeights
 from kvrelay_kernels.matrix import PackedWeight
 from kvrelay_kernels.options import (
     SILU,
@@ -72,6 +74,25 @@ def batched_linear(x: Tensor, matrix: PackedWeight) -> Tensor:
         get_num_threads(), panels.struct, FORMATS[dtype], rows, given, out.data_ptr()
     )
     return out
+
+
+def add_lora(x: Tensor, out: Tensor, weights: LoraWeights, tiles: Tensor) -> None:
+    dtype, (rows, outputs), (slots, parts, inputs, rank) = x.dtype, out.shape, weights.down.shape
+    lora = LoraStruct(
+        *(FORMATS[dtype], parts, inputs, outputs, rank),
+        _address(weights.down, torch.float32, slots, parts, inputs, rank - rank % BLOCK),
+        _address(weights.up, torch.float32, slots, rank, outputs + BLOCK),
+        _address(weights.ranks, torch.int32, slots, parts),
+        _address(weights.bounds, torch.int32, parts + 1),
+    )
+    native().add_lora(
+        get_num_threads(),
+        lora,
+        len(tiles),
+        _address(tiles, torch.int32, len(tiles), 1 + TILE_TOKENS),
+        _address(x, dtype, rows, inputs),
+        _address(out, dtype, rows, outputs),
+    )
 
 
 def embed(tokens: Tensor, matrix: PackedWeight, dtype: torch.dtype) -> Tensor:

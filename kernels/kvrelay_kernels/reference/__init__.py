@@ -16,12 +16,14 @@ from kvrelay_kernels.reference.layers import (
     rope_and_store,
     silu_and_multiply,
 )
+from kvrelay_kernels.reference.lora import add_lora
 from kvrelay_kernels.reference.masks import apply_masks
 from kvrelay_kernels.reference.pages import gather_pages, new_pool, scatter_pages
 from kvrelay_kernels.reference.sampling import sample
 
 __all__ = [
     "activate",
+    "add_lora",
     "add_rms_norm",
     "apply_masks",
     "batched_linear",

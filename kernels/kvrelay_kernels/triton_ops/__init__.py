@@ -11,12 +11,14 @@ from kvrelay_kernels.triton_ops.layers import (
     rope_and_store,
     silu_and_multiply,
 )
+from kvrelay_kernels.triton_ops.lora import add_lora
 from kvrelay_kernels.triton_ops.masks import apply_masks
 from kvrelay_kernels.triton_ops.pages import gather_pages, scatter_pages
 from kvrelay_kernels.triton_ops.sampling import sample
 
 __all__ = [
     "activate",
+    "add_lora",
     "add_rms_norm",
     "apply_masks",
     "batched_linear",

@@ -25,6 +25,7 @@ from kvrelay.options import (
 from kvrelay.protocol.messages import HubOrigin, Role
 from kvrelay.tokenizer import import_transformers_without_torch
 from kvrelay.weights.hub import commit_of, is_folder
+from kvrelay.weights.peft import fetch_adapters
 from kvrelay_cli.commands.secret import read_credentials
 from kvrelay_cli.launcher.listen_address import place, redis_host
 from kvrelay_cli.launcher.models import prepare_model, prepare_worker
@@ -47,6 +48,7 @@ def run_gateway_role(
     redis_host(join.redis_url)
     credentials, options = read_credentials(join), settle_policy(options)
     http = bind(options.host, options.port)
+    cluster = fetch_adapters(cluster)
     import_transformers_without_torch()
     revision = _revision_to_fetch(model, cluster, join, credentials, lambda _: True)
     folder, config = prepare_model(
@@ -84,6 +86,7 @@ def run_worker_role(
     credentials = read_credentials(join)
     listen = place(listen, redis_host(join.redis_url), has_secret=bool(credentials.secret))
     bind(listen.host or "", listen.port).close()  # a mistake shows before a long download
+    cluster = fetch_adapters(cluster)
     label = options.weight_version
     revision = _revision_to_fetch(model, cluster, join, credentials, lambda its: its == label)
     is_prefill = int(role == "prefill")

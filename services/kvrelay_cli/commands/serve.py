@@ -21,6 +21,7 @@ from kvrelay.net.auth import Credentials
 from kvrelay.options import ClusterOptions, DecodeOptions, EngineOptions, GatewayOptions
 from kvrelay.sharing.broker import DescriptorBroker
 from kvrelay.tokenizer import TokenizerInfo, import_transformers_without_torch, load_tokenizer
+from kvrelay.weights.peft import fetch_adapters
 from kvrelay_cli.commands.secret import new_secret
 from kvrelay_cli.launcher.child import Launch
 from kvrelay_cli.launcher.gpu_assignment import assign_gpus, visible_gpus
@@ -46,6 +47,7 @@ def serve(
             describe_worker("decode", model, gateway.max_model_len, engine, decode, cluster)
         )
         return
+    cluster = fetch_adapters(cluster)
     credentials = Credentials(new_secret())  # keeps out the host's other users
     allow_many_connections()
     with (
@@ -83,8 +85,7 @@ def serve(
             )
             launches.append(Launch(assignment.name, assigned, directory, assignment.environment))
 
-        can_chat = has_chat_template(Path(worker.folder))
-        banner = _banner(_url(http), name, needs_key=bool(gateway.api_key), can_chat=can_chat)
+        banner = _banner(_url(http), name, worker, needs_key=bool(gateway.api_key))
         if cluster.log_format == "json":
             ready = {"msg": f"Serving {name} at {_url(http)} (ready)", "levelname": "INFO"}
             banner = Formatter("kvrelay", "json").format(logging.makeLogRecord(ready))
@@ -117,9 +118,13 @@ def _url(listener: socket.socket) -> str:
     return f"http://{join_address(LOOPBACK_OF.get(host, host), port)}"
 
 
-def _banner(url: str, name: str, *, needs_key: bool, can_chat: bool) -> str:
+def _banner(url: str, name: str, worker: WorkerSpec, *, needs_key: bool) -> str:
     ask: dict[str, object]
-    if can_chat:
+    limit = {} if worker.model.embedding else {"max_tokens": 64}
+    if worker.model.embedding:
+        path, ask = "embeddings", {"input": "Hello!"}
+        advice = "It is an embedding model:"
+    elif has_chat_template(Path(worker.folder)):
         path, ask = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
         advice = f"Open that in a browser, run `kvrelay chat --url {url}`, or:"
     else:
@@ -129,5 +134,5 @@ def _banner(url: str, name: str, *, needs_key: bool, can_chat: bool) -> str:
     return (
         f"\nServing {name} at {url}\n{advice}\n\n"
         f"curl {url}/v1/{path} -H 'Content-Type: application/json'{key} "
-        f"-d {shlex.quote(json.dumps(ask | {'max_tokens': 64}))}\n"
+        f"-d {shlex.quote(json.dumps(ask | limit))}\n"
     )

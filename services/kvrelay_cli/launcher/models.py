@@ -92,6 +92,8 @@ def describe_worker(
     cluster: ClusterOptions,
 ) -> WorkerSpec:
     """Reads the configs, and downloads no weights."""
+    if (engine.max_loras or engine.max_lora_rank) and not cluster.has_adapters:
+        raise StartupError("--max-loras and --max-lora-rank need --lora-modules or --lora-dir")
     revision = cluster.revision
     folder, config = prepare_model(
         model,

@@ -19,9 +19,9 @@ DONE = b"data: [DONE]\n\n"
 class Encoder(ABC):
     """It writes one reply from its choices' events, either as a stream or as one body."""
 
-    @abstractmethod
     def chunk(self, reply: Reply, index: int, events: list[Event]) -> bytes:
-        """Returns server-sent events for a choice's latest events."""
+        """Returns server-sent events for a choice's latest events, if its API has streams."""
+        raise NotImplementedError
 
     def closing_chunk(self, reply: Reply) -> bytes:
         """Returns whatever follows the chunks of a stream that has not failed."""

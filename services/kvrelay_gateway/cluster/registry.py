@@ -8,6 +8,7 @@
 """
 
 import asyncio
+import itertools
 import logging
 from collections import deque
 from collections.abc import Collection
@@ -19,13 +20,17 @@ from msgspec.structs import replace
 from kvrelay.net.auth import Credentials
 from kvrelay.net.sockets import SocketManager
 from kvrelay.protocol.messages import (
+    Adapter,
+    AdapterLoaded,
     Announce,
     Booked,
     CacheChanges,
+    DropAdapter,
     Fingerprint,
     Flush,
     Hello,
     Load,
+    LoadAdapter,
     Message,
     Peer,
     PeerGone,
@@ -61,6 +66,7 @@ class _Contact:
     silent_ticks: int = 0  # ticks and not seconds, so that a stall here is not blamed on workers
     reported: Load = field(default_factory=Load)
     flushes: deque[asyncio.Event] = field(default_factory=deque)  # that it has yet to confirm
+    loads: dict[int, asyncio.Future[str | None]] = field(default_factory=dict)  # likewise, by id
 
 
 class WorkerRegistry:
@@ -77,6 +83,7 @@ class WorkerRegistry:
         self._config_digest = config_digest
         self._sockets = SocketManager(self._receive, credentials, patience)
         self._contacts: dict[str, _Contact] = {}  # by endpoint
+        self._load_ids = itertools.count()
         self._versions: set[Fingerprint] = set()
         self._last_dropped: dict[str, str] = {}  # ids by endpoint, so that each is logged once
 
@@ -95,6 +102,19 @@ class WorkerRegistry:
                 self.send(contact.worker, Flush())
         for confirmation in confirmations:
             await confirmation.wait()
+
+    async def load_adapter(self, adapter: Adapter) -> str | None:
+        """Has every ready worker read it. Returns why one could not, if so."""
+        id, answers = next(self._load_ids), []
+        for contact in self._contacts.values():
+            if contact.worker.is_ready:
+                answers.append(contact.loads.setdefault(id, asyncio.Future()))
+                self.send(contact.worker, LoadAdapter(id, adapter))
+        return next(filter(None, await asyncio.shield(asyncio.gather(*answers))), None)
+
+    def drop_adapter(self, adapter: Adapter) -> None:
+        for worker in self._dispatcher.workers.values():
+            self.send(worker, DropAdapter(adapter))
 
     def meet(self, info: Announce) -> None:
         if known := self._contacts.get(info.endpoint):
@@ -141,6 +161,8 @@ class WorkerRegistry:
                 self.on_cache_changes(peer, message)
             case Flush() if contact.flushes:
                 contact.flushes.popleft().set()
+            case AdapterLoaded() if message.id in contact.loads:
+                contact.loads.pop(message.id).set_result(message.error)
             case Updates():
                 self._events.on_updates(message)
             case PeerGone():
@@ -197,6 +219,8 @@ class WorkerRegistry:
         self._sockets.hang_up(worker.info.endpoint)
         for confirmation in contact.flushes:
             confirmation.set()
+        for answer in contact.loads.values():
+            answer.set_result(None)
         is_news = self._last_dropped.pop(worker.info.endpoint, None) != worker.info.id
         self._last_dropped[worker.info.endpoint] = worker.info.id
         if len(self._last_dropped) > MAX_REMEMBERED:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from kvrelay.config.model import ModelInfo
 from kvrelay.kvcache.hashing import page_hashes, root_hash
 from kvrelay.options import GatewayOptions
-from kvrelay.protocol.messages import ProcessorCall, Sampling
+from kvrelay.protocol.messages import Adapter, ProcessorCall, Sampling
 from kvrelay.tokenizer import end_tokens
 from kvrelay_gateway import limits
 from kvrelay_gateway.cluster.jobs import ServedModel
@@ -113,18 +113,30 @@ class InputProcessor:
         chat_format = ChatFormat(tokenizer, options.tool_call_parser, options.reasoning_parser)
         self.prompts = PromptReader(config, tokenizer, self.images, chat_format)
         self._eos = end_tokens(config, tokenizer.eos_token)
+        self.adapters: dict[str, Adapter] = {}  # by name
 
-    def check_model(self, name: str | None) -> None:
-        if name not in (None, self.name, *self.options.model_alias):
+    @property
+    def model_names(self) -> list[str]:
+        return [self.name, *self.options.model_alias, *self.adapters]
+
+    def check_model(self, name: str | None) -> Adapter | None:
+        """Returns the adapter of that name, if it is not the base model's."""
+        adapter = self.adapters.get(name or "")
+        if not adapter and name not in (None, self.name, *self.options.model_alias):
             message = f"model: {name!r:.200} is not served here; {self.name!r} is"
             raise ApiError(404, message, param="model", code="model_not_found")
+        return adapter
 
     def process(self, request: Request, caller: Caller) -> ProcessedRequest:
-        self.check_model(request.model)
+        adapter = self.check_model(request.model)
+        if self.config.embedding and not request.pooling:
+            raise ApiError(400, "this is an embedding model, and answers only /v1/embeddings")
         with renaming_fields(request.field_names):
-            return self._process(request, caller)
+            return self._process(request, caller, adapter)
 
-    def _process(self, request: Request, caller: Caller) -> ProcessedRequest:
+    def _process(
+        self, request: Request, caller: Caller, adapter: Adapter | None
+    ) -> ProcessedRequest:
         params, options = request.sampling, self.options
         if params.priority and options.scheduling_policy == "fcfs":
             raise bad_field("priority", "this server takes requests in order of arrival")
@@ -152,7 +164,7 @@ class InputProcessor:
             [
                 job
                 for each in prompts
-                for job in self._jobs(request, each, sampling, caller, scope, pin)
+                for job in self._jobs(request, each, sampling, caller, scope, pin, adapter)
             ],
             params.n,
             [dataclasses.replace(rules, echo=x.echo, score_from=x.score_from) for x in prompts],
@@ -246,6 +258,7 @@ class InputProcessor:
         caller: Caller,
         scope: CacheScope,
         pin: VersionPin,
+        adapter: Adapter | None,
     ) -> Iterator[Job]:
         limit, what = min(
             (self.config.context_length, "the context"),
@@ -261,6 +274,7 @@ class InputProcessor:
         # With caching off, a random root shares nothing, and all else works as ever.
         unshared = None if scope else secrets.token_bytes(16)
         root = root_hash(fingerprint, *(scope or ()), unshared)
+        root = root_hash(fingerprint, root, adapter.digest) if adapter else root
         hashes = page_hashes(root, prompt.packed, fingerprint.page_size, prompt.images)
         branches = self._branches(prompt, fingerprint.page_size)
         for seed in _seeds(request.sampling):
@@ -277,6 +291,8 @@ class InputProcessor:
                 pin=pin,
                 traceparent=caller.traceparent,
                 images=prompt.images,
+                adapter=adapter,
+                pooling=request.pooling,
                 branches=branches,
                 request_id=request.id,
             )

@@ -34,12 +34,12 @@ class Prompt:
     score_from: int | None = None  # the first position to report with its logprob
 
 
-def split_prompts(given: str | list[Any]) -> list[str | list[int]]:
+def split_prompts(given: str | list[Any], field: str = "prompt") -> list[str | list[int]]:
     """A list that starts with a token id is taken for one prompt, and later checked as one."""
     if isinstance(given, str) or not given or isinstance(given[0], int):
         return [given]
     if int in map(type, given):
-        raise bad_field("prompt", MIXED)
+        raise bad_field(field, MIXED)
     return given
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
+from kvrelay.protocol.messages import Pooling
 from kvrelay_gateway.input.messages import Conversation, ImageUrl
 from kvrelay_gateway.input.structured.sources import GrammarSource
 
@@ -71,6 +72,7 @@ class Request:
     score_from: int | None = None  # the first position of a prompt to report with its logprob
     # Each makes a prompt by following the only one, and is scored from where it differs from that.
     continuations: Sequence[str] = ()
+    pooling: Pooling | None = None  # asks for each prompt's embedding, in place of a reply
     # The client's own names for the fields that an error may blame, where they are not these.
     field_names: Mapping[str, str] = field(default_factory=dict)
     encoder_bytes: int = 0  # that its encoder keeps of the body

@@ -10,7 +10,15 @@ from enum import Enum, auto
 
 from kvrelay.kvcache.hashing import Tokens, count_held, page_hashes, reusable_pages, token_array
 from kvrelay.protocol.images import Images, SentPixels
-from kvrelay.protocol.messages import Fingerprint, Generate, PromptReport, Sampling, Update
+from kvrelay.protocol.messages import (
+    Adapter,
+    Fingerprint,
+    Generate,
+    Pooling,
+    PromptReport,
+    Sampling,
+    Update,
+)
 from kvrelay.protocol.preencoding import preencoded
 from kvrelay_gateway.errors import ApiError
 
@@ -55,6 +63,8 @@ class Job:
     pin: VersionPin = field(default_factory=VersionPin)
     traceparent: str = ""
     images: Images = ()
+    adapter: Adapter | None = None
+    pooling: Pooling | None = None
     # For a model with recurrent layers, the lengths in pages after which others may part from it.
     branches: tuple[int, ...] | None = None
     id: int = field(default_factory=lambda: next(_ids))
@@ -94,6 +104,8 @@ class Job:
     @property
     def num_reusable(self) -> int:
         """Counts the pages of `names` that a cache can spare this job."""
+        if self.pooling not in (None, "lasttoken"):
+            return 0
         return reusable_pages(self.score_from or len(self.prompt), self.page_size)
 
     @property
@@ -143,4 +155,6 @@ class Job:
             tenant=self.tenant,
             traceparent=self.traceparent,
             branches=self.branches or (),
+            adapter=self.adapter,
+            pooling=self.pooling,
         )

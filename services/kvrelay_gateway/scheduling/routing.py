@@ -29,6 +29,8 @@ CONTEXT_COST = 0.125
 BACKLOG_COST = 0.5
 # Of evicting a token. It only has to steer cold prompts to pools that are not full yet.
 EVICTION_COST = 0.05
+# Of bringing an adapter onto a device, where it may also have to wait for a slot.
+ADAPTER_COST = 256
 FETCH_COST = GatewayOptions().fetch_cost
 
 
@@ -149,6 +151,8 @@ def _by_load(job: Job, workers: Sequence[WorkerView]) -> _Ranked:
         cost = BACKLOG_COST * (worker.backlog_tokens + others.backlog_tokens)
         if pages > free_pages:
             cost += EVICTION_COST * page_size * (pages - free_pages)
+        if job.adapter and not worker.has_adapter(job.adapter):
+            cost += ADAPTER_COST
         if worker.info.role == "decode":
             cost += TOKENS_PER_STREAM * (len(worker.jobs) + others.sequences)
             cost += CONTEXT_COST * page_size * (worker.stream_pages + others.stream_pages)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kvrelay.protocol.images import SentPixels
-from kvrelay.protocol.messages import Announce, Capacity, Load, Status
+from kvrelay.protocol.messages import Adapter, Announce, Capacity, Load, Status
 from kvrelay_gateway.scheduling.chains import Chains
 from kvrelay_gateway.scheduling.job import Job
 
@@ -58,6 +58,12 @@ class WorkerView:
         return bool(others.sequences and len(self.jobs) > 1) and (
             len(self.jobs) > self.allowance(capacity.sequences, others.sequences)
             or self.load.pages > self.allowance(capacity.pages, others.pages)
+        )
+
+    def has_adapter(self, adapter: Adapter) -> bool:
+        """Says whether it is on the worker's device, or soon will be."""
+        return adapter.digest in self.status.adapters or any(
+            x.adapter == adapter for x in self.jobs
         )
 
     def add_backlog(self, tenant: str, tokens: int) -> None:

@@ -12,6 +12,7 @@ from kvrelay.config.quantization import ONLINE_SCHEMES, QuantizationConfig
 from kvrelay.errors import StartupError
 from kvrelay.kvcache.groups import CacheGroup
 from kvrelay.options import Quantization
+from kvrelay.protocol.messages import Pooling
 
 
 class Rope(Struct, frozen=True):
@@ -54,6 +55,14 @@ class MoeConfig(Struct, frozen=True):
     scale: float = 1.0
 
 
+class EmbeddingConfig(Struct, frozen=True):
+    """Its defaults are for a decoder that was saved without a head, and without those files."""
+
+    pooling: Pooling = "lasttoken"
+    normalizes: bool = True
+    prompt: str = ""  # goes before every text
+
+
 class ModelInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The launcher makes it from config.json, so that workers need not import transformers."""
 
@@ -81,6 +90,7 @@ class ModelInfo(Struct, frozen=True, kw_only=True, omit_defaults=True):
     groups: tuple[CacheGroup, ...] = ()  # by default one, of all the layers
     other_parameters: int = 0  # of matrices that the fields above do not imply
     is_native: bool = True  # or else it runs on transformers' modules
+    embedding: EmbeddingConfig | None = None  # if it embeds, and so generates nothing
     has_mtp: bool = False  # a layer for multi-token prediction
     mtp_pool_layers: int = 0  # that the first group has beyond the model's, if that layer is in use
 

@@ -4,7 +4,14 @@ from msgspec import Struct
 
 from kvrelay.config.model import ModelInfo
 from kvrelay.net.auth import NO_SECRET, Credentials
-from kvrelay.options import ClusterOptions, DecodeOptions, EngineOptions, ListenOptions
+from kvrelay.options import (
+    DEFAULT_MAX_LORA_RANK,
+    DEFAULT_MAX_LORAS,
+    ClusterOptions,
+    DecodeOptions,
+    EngineOptions,
+    ListenOptions,
+)
 from kvrelay.protocol.messages import HubOrigin, Role
 
 # A worker keeps this much of the vision tower's output, for tiles that are needed again.
@@ -44,6 +51,15 @@ class WorkerSpec(Struct, frozen=True, kw_only=True, tag=True):
     def kv_only(self) -> bool:
         """A prefill worker has no use for the last layer's output, unless an MTP layer reads it."""
         return self.role == "prefill" and not self.model.mtp_pool_layers
+
+    @property
+    def adapter_room(self) -> tuple[int, int]:
+        """Returns how many adapters it holds on its device, and their highest rank."""
+        slots = self.options.max_loras or DEFAULT_MAX_LORAS
+        return (
+            slots * self.cluster.has_adapters,
+            self.options.max_lora_rank or DEFAULT_MAX_LORA_RANK,
+        )
 
     @property
     def uses_outbox(self) -> bool:

@@ -6,11 +6,13 @@ It is driven from outside, by `handle` and `step`, and has no thread, socket or 
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from typing import Generic
+from concurrent.futures import Future
+from typing import Any, Generic
 
 from torch import Tensor
 
 from kvrelay.device import Event
+from kvrelay.engine.adapters import AdapterCache
 from kvrelay.engine.host_memory import HostMemory
 from kvrelay.engine.kv_receiver import KvReceiver
 from kvrelay.engine.kv_sender import NO_PAGES, KvSender, OutgoingFetch
@@ -20,14 +22,17 @@ from kvrelay.engine.sequence import Sequence
 from kvrelay.kvcache.offload import OffloadingCache
 from kvrelay.protocol.messages import (
     Ack,
+    AdapterLoaded,
     Busy,
     CacheChanges,
     Computing,
+    DropAdapter,
     EndFetch,
     Fetch,
     FetchFailed,
     Flush,
     Hello,
+    LoadAdapter,
     Message,
     Pages,
     Peer,
@@ -53,11 +58,14 @@ class Engine(ABC, Generic[S]):
         self.cache = OffloadingCache(capacity.pages, capacity.host_pages, self._host_memory)
         host = HostMemory(runner, 1) if runner.pools[1:] else None
         self.sparse = runner.new_sparse_cache(host, host.num_slots if host else 0)
+        self.adapters = AdapterCache(runner, lambda: self.wake())
+        self._asked_loads: dict[tuple[Peer, int], Future[Any]] = {}
         self.scheduler: Scheduler[S] = Scheduler(
             self.cache,
             step_tokens=capacity.step_tokens,
             max_running=capacity.sequences,
-            on_admit=self._on_admit,
+            may_admit=self._may_admit,
+            on_admit=self._admit,
             on_preempt=lambda sequence: self.receiver.cancel(sequence),
             step_tiles=runner.images.step_tiles if runner.images else 1,
             sparse=self.sparse,
@@ -81,7 +89,12 @@ class Engine(ABC, Generic[S]):
     def status(self) -> Status:
         runner = self.runner
         return Status(
-            "ready", len(self.scheduler), self.cache.counts(), runner.fingerprint, runner.capacity
+            "ready",
+            len(self.scheduler),
+            self.cache.counts(),
+            runner.fingerprint,
+            runner.capacity,
+            adapters=self.adapters.on_device,
         )
 
     def handle(self, peer: Peer, message: Message | PeerGone, data: Tensor | None = None) -> None:
@@ -97,6 +110,10 @@ class Engine(ABC, Generic[S]):
                     self.runner.images.flush()
                 self._report_cache_changes()
                 self.link.send(peer, message)
+            case LoadAdapter():
+                self._asked_loads[peer, message.id] = self.adapters.read(message.adapter)
+            case DropAdapter():
+                self.adapters.drop(message.adapter)
             case Fetch():
                 if reason := self._serve_fetch(peer, message):
                     self.link.send(peer, FetchFailed(message.id, reason))
@@ -133,6 +150,7 @@ class Engine(ABC, Generic[S]):
         self.receiver.expire(now)
         self.sender.expire(now)
         self._prepare()
+        self._settle_adapters()
         planned = self.scheduler.plan()
         self.pause = self._hold(planned, now) if planned else 0
         planned = [] if self.pause else planned
@@ -173,12 +191,32 @@ class Engine(ABC, Generic[S]):
     def _launch(self, chunks: list[Chunk[S]], sampled: Tensor | None = None) -> Tensor:
         embeddings = self.runner.images.for_step(chunks) if self.runner.images else None
         spans = spans_of(chunks)
-        hidden = self.runner.run(spans, sampled, embeddings, self.scheduler.reserve(chunks))
+        slots = self.adapters.slots([chunk.sequence for chunk in chunks])
+        hidden = self.runner.run(spans, sampled, embeddings, self.scheduler.reserve(chunks), slots)
         if states := self.runner.hidden_states:
             self.runner.run_mtp(spans, states.shift(chunks, hidden), sampled, needs_output=False)
         for sequence, _, end in chunks:
             self.scheduler.advance(sequence, end)
         return hidden
+
+    def _may_admit(self, sequence: S) -> bool:
+        adapter = sequence.adapter
+        return not adapter or self.adapters.may_admit(adapter, self.scheduler.running)
+
+    def _admit(self, sequence: S) -> None:
+        if sequence.adapter:
+            self.adapters.admit(sequence.adapter, self.scheduler.running)
+        self._on_admit(sequence)
+
+    def _settle_adapters(self) -> None:
+        """Answers for the reads that have ended, and fails the sequences whose adapter did."""
+        for peer, id in [key for key, read in self._asked_loads.items() if read.done()]:
+            error = self._asked_loads.pop((peer, id)).exception()
+            self.link.send(peer, AdapterLoaded(id, str(error) if error else None))
+        for sequence in list(self.scheduler.waiting):
+            if sequence.adapter and (fault := self.adapters.find_fault(sequence.adapter)):
+                self._fail(sequence, fault)
+        self.adapters.trim(each.adapter for each in self.scheduler.waiting)
 
     def _send_image_rows(self, peer: Peer, sequence: S) -> None:
         """They go ahead of any pages that are sent later, so the peer has them for its tail."""

@@ -83,6 +83,7 @@ class KvReceiver(Generic[S]):
                     images,
                     sequence.tenant,
                     branches=tuple(sequence.branches),
+                    adapter=sequence.adapter,
                 )
             id = next(self._ids)
             self._fetches[source.peer, id] = _IncomingFetch(

@@ -24,9 +24,11 @@ from kvrelay.kvcache.windows import WindowCache
 from kvrelay.models.base import CausalLM, ForwardBatch, Model
 from kvrelay.models.vision import VisionTower
 from kvrelay.protocol.messages import Capacity, Fingerprint
+from kvrelay.weights.lora import AdapterSlots
 from kvrelay.weights.shard import width
 from kvrelay_kernels import cpu
 from kvrelay_kernels.batch import BatchLayout, RaggedBatch, Span, pack_step
+from kvrelay_kernels.lora import most_tiles, pack_tiles
 from kvrelay_kernels.tiles import USUAL_SMS
 
 
@@ -52,8 +54,9 @@ class ModelRunner:
         *,
         kv_only: bool,
         tower: VisionTower | None = None,
+        adapters: AdapterSlots | None = None,
     ) -> None:
-        self.model = model
+        self.model, self.adapters = model, adapters
         self.config = config = model.config
         self.fingerprint = fingerprint
         self.capacity = capacity
@@ -84,6 +87,9 @@ class ModelRunner:
         self.hidden_states = HiddenStates(model, self.pool) if config.mtp_pool_layers else None
         self._kv_only = kv_only
         self._graphs: StepGraphs | None = None
+        # Steps with adapters have graphs of their own, so that the others pay nothing for them.
+        self._adapted_graphs: StepGraphs | None = None
+        self._graph_tiles = Tensor()
 
     @property
     def pools(self) -> list[Tensor]:
@@ -105,29 +111,34 @@ class ModelRunner:
         sampled: Tensor | None = None,
         embeddings: Embeddings | None = None,
         tables: Sequence[Sequence[int]] = (),
+        adapter_slots: Sequence[int] = (),
     ) -> Tensor:
         """Launches a step. Returns `[tokens, hidden]`, which is valid until the next launch.
 
         `sampled` is the previous step's `[rows]` of tokens, which the spans' placeholders name.
         `tables` are for the second cache group, as `Scheduler.reserve` gives them.
+        `adapter_slots` has one for each span, if any has an adapter.
         """
         num_tokens = sum(len(span.tokens) for span in spans)
-        graph = self._graphs.find(num_tokens) if self._graphs and not embeddings else None
+        graphs = self._adapted_graphs if adapter_slots else self._graphs
+        graph = graphs.find(num_tokens) if graphs and not embeddings else None
         room = graph.layout if graph else None
         packed, layout = pack_step(
             spans, self.page_size, self._group, room, self._kv_heads, self._sms
         )
         staged = stage(packed, self.device)
-        if self._graphs and graph:
-            inputs = self._graphs.packed[: len(packed)].copy_(staged, non_blocking=True)
+        if graphs and graph:
+            inputs = graphs.packed[: len(packed)].copy_(staged, non_blocking=True)
         else:
             inputs = staged.to(self.device, non_blocking=True)
         batch = layout.view(inputs)
         if sampled is not None:
             batch.tokens.copy_(resolve_placeholders(batch.tokens, sampled))
         second = self._second and self._second.pack(batch, spans, tables, for_graph=bool(graph))
-        hidden = graph.replay_for(packed) if graph else self._forward(batch, embeddings, second)
-        return hidden[:num_tokens]
+        tiles = self._pack_tiles(spans, adapter_slots, room) if adapter_slots else None
+        if graph:
+            return graph.replay_for(packed)[:num_tokens]
+        return self._forward(batch, embeddings, second, tiles)
 
     def run_mtp(
         self,
@@ -158,17 +169,23 @@ class ModelRunner:
             self.pools[group], upload(pages, np.int32, self.device), data
         )
 
-    def warm_up(self) -> None:
+    def write_adapter(self, slot: int, ranks: dict[str, int], weights: Tensor) -> None:
+        assert self.adapters is not None
+        self.adapters.write(slot, ranks, weights.to(self.device, non_blocking=True))
+
+    def warm_up(self, most_tokens: int | None = None) -> None:
         """Runs every variant of every kernel, so that no request waits for a compile.
 
         It scribbles on page 0, so it must come before any page is in use.
         """
         # On CPU nothing compiles, and one small step is enough to load the libraries.
-        most = self.capacity.step_tokens if self.device.type == "cuda" else 1
+        most = most_tokens or (self.capacity.step_tokens if self.device.type == "cuda" else 1)
         for spans in self.warm_up_steps(most):
             hidden = self.run(spans)
             if self.hidden_states:
                 self.run_mtp(spans, hidden)
+        if self.adapters:
+            self.run([Span([0], 0, [0])], None, None, (), [0])
         for group in range(len(self.pools)):
             self.write_pages([0], self.read_pages([0], group), group)
         if self.images and self.device.type == "cuda":
@@ -192,7 +209,7 @@ class ModelRunner:
 
     def capture_graphs(self, capture: Capture) -> None:
         """If a capture raises, the runner keeps no graph and runs every step eagerly."""
-        self._graphs = None
+        self._graphs = self._adapted_graphs = None
         # Decodes seldom need long tiles, so every bucket that they can fill has graphs without.
         full_batch = next(
             (each for each in BUCKETS if each >= self.capacity.sequences), BUCKETS[-1]
@@ -212,10 +229,14 @@ class ModelRunner:
         if self._second:
             sizes = [each.num_tokens for each in layouts]
             self._second.prepare_graphs(sizes, sequences, self._max_page_ids)
+        how = capture, layouts, self._max_page_ids, self.device, max_trimmed_tokens
         try:
-            self._graphs = StepGraphs(
-                self._forward, capture, layouts, self._max_page_ids, self.device, max_trimmed_tokens
-            )
+            graphs = StepGraphs(self._forward, *how)
+            if self.adapters:
+                room = most_tiles(layouts[-1].num_tokens, self.adapters.count)
+                self._graph_tiles = upload(pack_tiles([], [], room), np.int32, self.device)
+                self._adapted_graphs = StepGraphs(self._forward_adapted, *how)
+            self._graphs = graphs
         finally:
             if self._second:
                 self._second.clear_null_page()
@@ -230,14 +251,38 @@ class ModelRunner:
             return torch.empty(shape, dtype=torch.float32, device=self.device)
         return self.model.kernels.new_pool(shape, dtype, self.device)
 
+    def _tiles_for(self, num_tokens: int) -> Tensor:
+        assert self.adapters is not None
+        return self._graph_tiles[: most_tiles(num_tokens, self.adapters.count)]
+
+    def _pack_tiles(
+        self, spans: Sequence[Span], slots: Sequence[int], graph: BatchLayout | None
+    ) -> Tensor:
+        lengths = [len(span.tokens) for span in spans]
+        if not graph:
+            return upload(pack_tiles(lengths, slots), np.int32, self.device)
+        tiles = self._tiles_for(graph.num_tokens)
+        staged = stage(pack_tiles(lengths, slots, len(tiles)), self.device)
+        return tiles.copy_(staged, non_blocking=True)
+
+    def _forward_adapted(self, batch: RaggedBatch) -> Tensor:
+        return self._forward(batch, tiles=self._tiles_for(len(batch.tokens)))
+
     def _forward(
         self,
         batch: RaggedBatch,
         embeddings: Embeddings | None = None,
         second: RaggedBatch | None = None,
+        tiles: Tensor | None = None,
     ) -> Tensor:
         step = ForwardBatch(batch, self.pool, embeddings, not self._kv_only)
         if self._second:
             second = second or self._second.graph_batch(batch)
             step = step._replace(second_group=(second, self._second.pool))
-        return self.model.forward(step)
+        if tiles is None or not self.adapters:
+            return self.model.forward(step)
+        self.adapters.tiles = tiles
+        try:
+            return self.model.forward(step)
+        finally:
+            self.adapters.tiles = None

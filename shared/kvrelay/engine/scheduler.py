@@ -39,6 +39,7 @@ class Scheduler(Generic[S]):
         on_preempt: Callable[[S], None],
         step_tiles: int = 1,
         sparse: SparseCache | None = None,
+        may_admit: Callable[[S], bool] = lambda _: True,
     ) -> None:
         """A step runs at most `step_tokens` tokens, and begins at most `step_tiles` image tiles."""
         self.cache, self.manager = cache, CacheManager(cache, sparse)
@@ -47,7 +48,7 @@ class Scheduler(Generic[S]):
         self.running: list[S] = []  # oldest first
         self._step_tokens, self._step_tiles = step_tokens, step_tiles
         self._max_running = max_running
-        self._on_admit = on_admit
+        self._may_admit, self._on_admit = may_admit, on_admit
         self._on_preempt = on_preempt
 
     def __len__(self) -> int:
@@ -185,7 +186,7 @@ class Scheduler(Generic[S]):
         for sequence in list(self.waiting):
             if len(self.running) == self._max_running:
                 return
-            if sequence.tenant in held_up:
+            if sequence.tenant in held_up or not self._may_admit(sequence):
                 continue
             names = sequence.reusable_names
             cached = self.manager.match(names)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kvrelay.kvcache.hashing import page_hashes, token_array
 from kvrelay.kvcache.radix import Lease
 from kvrelay.protocol.images import Images, Tile, tiles_of, with_pixels
-from kvrelay.protocol.messages import HitSource, Holder, Peer
+from kvrelay.protocol.messages import Adapter, HitSource, Holder, Peer
 
 
 class Source(NamedTuple):
@@ -38,6 +38,7 @@ class Sequence:
         self.lease: Lease | None = None  # while it is admitted
         self.request_id = ""  # for logs
         self.tenant = ""  # tenants share each step and the pool fairly
+        self.adapter: Adapter | None = None
         self.sources: list[Source] = []  # to ask in this order; one that fails is struck off
         self.source: Peer | None = None  # the prefill worker that pages came from
         self.is_fetching = False

@@ -152,6 +152,8 @@ class CausalLM(ABC, Generic[S]):
         self.config = config = loader.config
         self.kernels, self.shard = loader.kernels, loader.shard
         self.settings = msgspec.convert(config.settings, self.Settings)
+        if loader.has("embed_tokens.weight"):
+            loader.nest(config.prefix)
         nested = (each for each in NESTED_PREFIXES if loader.has(f"{each}.embed_tokens.weight"))
         self.prefix = prefix = next(nested, config.prefix)
         self.places = {

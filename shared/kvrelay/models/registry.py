@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 from msgspec.structs import replace
 
-from kvrelay.config.model import ModelInfo, read_json
+from kvrelay.config.embedding import read_embedding_config
+from kvrelay.config.model import EmbeddingConfig, ModelInfo, read_json
 from kvrelay.config.quantization import QuantizationConfig, read_scheme, require
 from kvrelay.errors import StartupError
 from kvrelay.models.base import CausalLM, Model
@@ -87,7 +88,10 @@ def read_model_info(
 
     raw = _overridden(read_json(path), overrides or {})
     kind = raw["model_type"] = SAME_AS.get(str(raw.get("model_type")), raw.get("model_type"))
-    _check_kind(kind, raw.get("architectures") or ())
+    is_headless = _check_kind(kind, raw.get("architectures") or ())
+    embedding = read_embedding_config(folder) or (EmbeddingConfig() if is_headless else None)
+    if embedding:
+        require("is_causal", raw.get("is_causal", True), (True,))
     scheme = _quantization(folder, raw)
     try:
         # transformers knows each family's defaults, and the older spellings of its fields.
@@ -110,11 +114,15 @@ def read_model_info(
         raise StartupError(
             f"model_type {kind!r} runs on transformers' modules, and so only unquantized"
         )
+    if embedding and not info.is_native:
+        raise StartupError(f"embeddings are not supported for model_type {kind!r}")
     info = image_model.describe(hf, info) if image_model else info
     eos = raw.get("eos_token_id") or getattr(text, "eos_token_id", None)
     return replace(
         info,
-        tied_embeddings=bool(raw.get("tie_word_embeddings", info.tied_embeddings)),
+        # A model that embeds may lack a head, and never uses one.
+        tied_embeddings=bool(embedding or raw.get("tie_word_embeddings", info.tied_embeddings)),
+        embedding=embedding,
         dtype=str(hf.dtype or text.dtype or info.dtype).removeprefix("torch."),
         eos_tokens=_eos_tokens(folder, eos, info.vocab_size),
         scheme=scheme,
@@ -131,15 +139,25 @@ def _overridden(raw: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any
     return raw
 
 
-def _check_kind(kind: object, architectures: Sequence[str]) -> None:
+def _check_kind(kind: object, architectures: Sequence[str]) -> bool:
+    """Returns whether it is a decoder that was saved without a head."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
+    from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES as HEADLESS
 
+    if isinstance(kind, str) and kind in MASKED and CAUSAL.get(kind) not in architectures:
+        raise StartupError(
+            f"model_type {kind!r} is an encoder, and is not supported: only decoders can share a "
+            "prefix, such as Qwen3-Embedding or e5-mistral for embeddings"
+        )
     is_nested = kind in (*SERVED_AS_TEXT, *IMAGE_MODELS)
     if not is_nested and (not isinstance(kind, str) or kind not in CAUSAL):
         raise StartupError(
             f"model_type {kind!r} is not supported: it has no implementation here, transformers "
             "has no decoder of that name, and remote code is never loaded"
         )
+    if HEADLESS.get(str(kind)) in architectures:
+        return True
     for each in () if is_nested else architectures:
         # Another head, such as a classifier's, would be served as if it predicted tokens.
         if (
@@ -149,6 +167,7 @@ def _check_kind(kind: object, architectures: Sequence[str]) -> None:
             raise StartupError(
                 f"architecture {each!r} is not supported, since it generates no text"
             )
+    return False
 
 
 def _quantization(folder: Path, raw: dict[str, Any]) -> QuantizationConfig | None:

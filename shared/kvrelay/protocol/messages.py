@@ -3,6 +3,7 @@
 worker  -> directory   Announce, again and again
 gateway -> worker      Hello, once a connection; Booked or Refuse; Generate; Cancel; Flush
 worker  -> gateway     Status, as a heartbeat; CacheChanges, unless Redis has them; Updates; Flush
+gateway <-> worker     LoadAdapter, answered by AdapterLoaded; DropAdapter
 worker <-> worker      Lane, on each connection
 receiver -> sender     Fetch; SlotFreed; Ack; Busy; EndFetch
 sender -> receiver     Pages, within Stripe or FrameReady; TileRows; Computing; Busy; FetchFailed
@@ -24,6 +25,7 @@ MAX_FRAME_BYTES = 256 * 2**20
 Role = Literal["prefill", "decode"]
 WorkerState = Literal["starting", "ready", "draining"]
 FinishReason = Literal["stop", "length"]
+Pooling = Literal["lasttoken", "mean", "weightedmean"]  # as sentence-transformers names them
 # Where a decode worker found a page: its pool, its host memory, its prefill worker, or a holder.
 HitSource = Literal["local", "host", "prefill", "peer"]
 Route = Literal["frames", "outbox"]  # by which KV travels: ZeroMQ, or shared memory
@@ -84,6 +86,14 @@ class Holder(Struct, frozen=True):
     pages: Index
 
 
+class Adapter(Struct, frozen=True):
+    """A worker finds it under its own --lora-dir, or else by name among its --lora-modules."""
+
+    name: str
+    digest: str  # of its files
+    path: str | None = None
+
+
 class PageCounts(Struct, frozen=True):
     total: int = 0
     free: int = 0
@@ -132,6 +142,7 @@ class PromptReport(Struct, frozen=True):
     logprobs: list[Logprob] | None  # for positions `Generate.score_from` onward
     hit_tokens: dict[HitSource, int] = {}
     prefill: str | None = None  # endpoint of the prefill worker that pages came from
+    embedding: bytes | None = None  # float32
 
 
 class StagingAddress(Struct, frozen=True):
@@ -221,6 +232,7 @@ class Status(_Message, frozen=True):
     others: Load = Load()  # booked by gateways other than the one that is told
     busy_others: int = 0  # how many of those have booked anything
     processors: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()  # the digests of those on its device
 
 
 class CacheChanges(_Message, frozen=True):
@@ -250,6 +262,8 @@ class Generate(_Message, frozen=True):
     tenant: str = ""
     traceparent: str = ""  # in W3C's format
     branches: tuple[Index, ...] = ()  # lengths in pages, after which other prompts may part from it
+    adapter: Adapter | None = None
+    pooling: Pooling | None = None  # asks for the prompt's embedding
 
 
 class Cancel(_Message, frozen=True):
@@ -258,6 +272,22 @@ class Cancel(_Message, frozen=True):
 
 class Flush(_Message, frozen=True):
     """Asks a worker to forget every page that is not in use. It is sent back once that is done."""
+
+
+class LoadAdapter(_Message, frozen=True):
+    """Asks a worker to read an adapter now, as it otherwise would for the first request."""
+
+    id: int
+    adapter: Adapter
+
+
+class AdapterLoaded(_Message, frozen=True):
+    id: int
+    error: str | None = None
+
+
+class DropAdapter(_Message, frozen=True):
+    adapter: Adapter
 
 
 class Updates(_Message, frozen=True):
@@ -273,6 +303,7 @@ class Prompt(Struct, frozen=True):
     tenant: str = ""
     traceparent: str = ""
     branches: tuple[Index, ...] = ()
+    adapter: Adapter | None = None
 
 
 class Fetch(_Message, frozen=True):
@@ -381,6 +412,9 @@ Message = (
     | Generate
     | Cancel
     | Flush
+    | LoadAdapter
+    | AdapterLoaded
+    | DropAdapter
     | Updates
     | Fetch
     | Pages

@@ -77,6 +77,9 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._file_of or name in self._views
 
+    def names(self) -> list[str]:
+        return list(self._file_of)
+
     def add_view(self, name: str, source: str, view: Callable[[Tensor], Tensor]) -> None:
         """Offers a view of a tensor under another name, if that tensor is here."""
         if source in self:

@@ -20,9 +20,10 @@ logger = logging.getLogger(__name__)
 _METADATA = ["*.json", "*.jinja", "merges.txt", "tokenizer*.model"]
 # Offline, the cache need hold only those of these that the repository has.
 _NEEDED_METADATA = ["config.json", "generation_config.json", "tokenizer.json", "chat_template.*"]
-_NEEDED_METADATA += ["tokenizer_config.json", "*processor_config.json"]
+_NEEDED_METADATA += ["tokenizer_config.json", "*processor_config.json", "modules.json"]
 # Not "*.safetensors": Mistral's repositories also hold a second, consolidated copy.
 _WEIGHTS = ["model*.safetensors", "mtp*.safetensors", "model.safetensors.index.json"]
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
 
 def is_folder(model: str) -> bool:
@@ -38,13 +39,26 @@ def fetch_model(model: str, *, with_weights: bool, revision: str | None = None) 
     if is_folder(model):
         return Path(model).expanduser().resolve()
     what, weights = ("weights", _WEIGHTS) if with_weights else ("config", [])
-    download = partial(snapshot_download, model, revision=revision, ignore_patterns=["*/*"])
+    return _download(model, revision, what, _METADATA + weights, _NEEDED_METADATA + weights)
+
+
+def fetch_adapter(adapter: str) -> Path:
+    if is_folder(adapter):
+        return Path(adapter).expanduser().resolve()
+    return _download(adapter, None, "adapter", ADAPTER_FILES, ADAPTER_FILES)
+
+
+def _download(
+    model: str, revision: str | None, what: str, wanted: list[str], needed: list[str]
+) -> Path:
+    # sentence-transformers numbers its subfolders. Any others hold copies in other formats.
+    download = partial(snapshot_download, model, revision=revision, ignore_patterns=["[!0-9]*/*"])
     logger.info("downloading the %s of %s, if not cached", what, model)
     try:
         try:
-            return Path(download(allow_patterns=_METADATA + weights))
+            return Path(download(allow_patterns=wanted))
         except LocalEntryNotFoundError:  # the hub is out of reach, and some file is not cached
-            return Path(download(allow_patterns=_NEEDED_METADATA + weights))
+            return Path(download(allow_patterns=needed))
     except RevisionNotFoundError as error:
         raise StartupError(
             f"--revision: {model} has no branch, tag or commit {revision!r}"

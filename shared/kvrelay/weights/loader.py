@@ -14,6 +14,7 @@ from kvrelay.config.quantization import GROUP_UNIT
 from kvrelay.errors import StartupError
 from kvrelay.options import Quantization
 from kvrelay.weights.checkpoint import Checkpoint, Weights, load_matrix, load_part
+from kvrelay.weights.lora import AdapterSlots
 from kvrelay.weights.quant.online import quantize
 from kvrelay.weights.quant.stored import Reader, spellings
 from kvrelay.weights.quant.values import QuantizedValues, to_matrix
@@ -52,7 +53,9 @@ class Loader:
         storage: Storage = PLAIN,
         kernels: Kernels = reference,
         shard: Shard = WHOLE,
+        adapters: AdapterSlots | None = None,
     ) -> None:
+        self.adapters = adapters
         self.config, self.weights, self.storage = config, weights, storage
         self.kernels, self.shard = complete(kernels), shard
         self.kept_bytes = 0
@@ -74,6 +77,12 @@ class Loader:
         """Lets a tensor that the checkpoint lays out in its own way be loaded as a usual one."""
         if isinstance(self.weights, Checkpoint):
             self.weights.add_view(name, source, view)
+
+    def nest(self, prefix: str) -> None:
+        """Lets a checkpoint that was saved without a head be loaded as if it had been with one."""
+        if isinstance(self.weights, Checkpoint):
+            for name in self.weights.names():
+                self.weights.add_view(f"{prefix}.{name}", name, lambda tensor: tensor)
 
     def like(self) -> Tensor:
         """Returns an empty tensor with the model's device and dtype."""

@@ -206,6 +206,7 @@ def plan_cpu(spec: WorkerSpec) -> WorkerPlan:
     if is_compiled and config.is_native:
         matrix_bytes = min(element_bytes, _checkpoint_element_bytes(config))
     weights = _copies(spec) * config.weight_bytes(matrix_bytes, options.quantization)
+    weights += spec.gpu_share.workers * _adapter_bytes(spec, 4)
     limits = step_limits(spec, CPU_LIMITS)
     per_token = pooled_bytes(config, options, element_bytes)
     each = (host_bytes() - weights) // spec.gpu_share.workers - CPU_PROCESS_BYTES
@@ -335,7 +336,16 @@ def _gpu_weight_bytes(spec: WorkerSpec, element_bytes: int) -> int:
     layers = config.weight_bytes(element_bytes, spec.options.quantization) - tables
     rope = 4 * config.context_length * _rope_width(config)
     one_copy = tables + int(layers * _rank_0_share(spec))
-    return _copies(spec) * one_copy + spec.gpu_share.workers * (rope + SMALL_TENSORS_BYTES)
+    own = rope + SMALL_TENSORS_BYTES + _adapter_bytes(spec, element_bytes)
+    return _copies(spec) * one_copy + spec.gpu_share.workers * own
+
+
+def _adapter_bytes(spec: WorkerSpec, element_bytes: int) -> int:
+    """Estimates the slots for adapters, from the inputs and outputs of a usual layer's matrices."""
+    config, (slots, rank) = spec.model, spec.adapter_room
+    heads = 2 * (config.num_heads + config.num_kv_heads) * config.head_dim
+    sides = 7 * config.hidden_size + heads + 3 * config.intermediate_size
+    return slots * (rank + -rank % 16) * config.num_layers * sides * element_bytes
 
 
 def _rope_width(config: ModelInfo) -> int:

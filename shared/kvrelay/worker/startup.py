@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from kvrelay.config.worker import WorkerSpec
 from kvrelay.engine.graphs import CaptureError, cuda_capture
@@ -23,6 +24,8 @@ from kvrelay.sharing.broker import BrokerClient
 from kvrelay.sharing.host import copy_to_huge_pages
 from kvrelay.weights.checkpoint import Checkpoint, RandomWeights, Weights
 from kvrelay.weights.loader import PLAIN, Loader, Storage
+from kvrelay.weights.lora import AdapterSlots
+from kvrelay.weights.peft import AdapterSource
 from kvrelay.weights.shard import WHOLE, Shard
 from kvrelay.worker import memory
 from kvrelay.worker.memory import (
@@ -55,6 +58,7 @@ class LoadedModel(NamedTuple):
     tower: VisionTower | None
     identity: str  # of the weights
     shared_bytes: int  # of them, which other workers on the device read too
+    adapters: AdapterSlots | None = None
 
 
 def choose_hardware(spec: WorkerSpec) -> Hardware:
@@ -140,14 +144,22 @@ def load_model(spec: WorkerSpec, hardware: Hardware, shard: Shard = WHOLE) -> Lo
         shared.keep if shared else keep_own,
         scales_kv=options.kv_cache_dtype == "fp8",
     )
+    adapters = _adapter_slots(spec, torch.empty(0, device=device, dtype=dtype))
     decoder = build_model(
-        Loader(spec.model, weights, storage, load_kernels(hardware.backend), shard)
+        Loader(spec.model, weights, storage, load_kernels(hardware.backend), shard, adapters)
     )
     has_tower = spec.model.image_token is not None and shard.rank == 0
     tower = VisionTower(folder, weights, storage) if has_tower else None
     digest = "" if shard.rank else weights.identity()[:16]  # only rank 0 has a fingerprint to give
     identity = " as ".join(filter(None, (digest, options.quantization)))
-    return LoadedModel(decoder, tower, identity, shared.nbytes if shared else 0)
+    return LoadedModel(decoder, tower, identity, shared.nbytes if shared else 0, adapters)
+
+
+def _adapter_slots(spec: WorkerSpec, like: Tensor) -> AdapterSlots | None:
+    if not spec.cluster.has_adapters:
+        return None
+    has_tower = spec.model.image_token is not None
+    return AdapterSlots(AdapterSource(spec.cluster), *spec.adapter_room, like, has_tower=has_tower)
 
 
 def shared_blocks(spec: WorkerSpec, device: torch.device) -> Blocks | None:
@@ -164,11 +176,16 @@ def check_options(spec: WorkerSpec) -> None:
         )
     for group in range(len(config.cache_groups)):
         Shard(0, ranks).kv_heads(config.of_group(group))
-    if not config.is_native and (ranks > 1 or spec.options.quantization):
-        flag = "--tensor-parallel-size" if ranks > 1 else "--quantization"
-        raise StartupError(
-            f"{flag} is not supported for a model that runs on transformers' modules"
-        )
+    native_only = {
+        "--tensor-parallel-size": ranks > 1,
+        "--quantization": spec.options.quantization,
+        "LoRA": spec.cluster.has_adapters,
+    }
+    for what, is_asked in native_only.items():
+        if is_asked and not config.is_native:
+            raise StartupError(
+                f"{what} is not supported for a model that runs on transformers' modules"
+            )
 
 
 def start_runner(spec: WorkerSpec, pool_tokens: int | None = None) -> ModelRunner:
@@ -196,7 +213,14 @@ def _start_runner(spec: WorkerSpec, pool_tokens: int | None) -> ModelRunner:
     fingerprint = Fingerprint(model.identity, dtype, page_size, config, kv_dtype, version, mtp)
     capacity, kv_only = _capacity(spec, model, pool_tokens), spec.kv_only
     make_runner = partial(TpRunner, tp_workers) if tp_workers else ModelRunner
-    runner = make_runner(model.decoder, fingerprint, capacity, kv_only=kv_only, tower=model.tower)
+    runner = make_runner(
+        model.decoder,
+        fingerprint,
+        capacity,
+        kv_only=kv_only,
+        tower=model.tower,
+        adapters=model.adapters,
+    )
     tokens, gib = capacity.pages * page_size, sum(x.nbytes for x in runner.pools) / memory.GIB
     held = model.decoder.weight_bytes / memory.GIB
     logger.info(

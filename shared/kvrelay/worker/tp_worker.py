@@ -37,26 +37,31 @@ def follow(orders: Iterator[commands.Command]) -> None:
         torch.cuda.set_device(join.rank)
     size = spec.options.tensor_parallel_size
     shard = join_group(join.rank, size, join.rendezvous, hardware.device)
-    model, kv_only = load_model(spec, hardware, shard).decoder, spec.kv_only
+    loaded = load_model(spec, hardware, shard)
+    model, adapters = loaded.decoder, loaded.adapters
     # What matters of these is that they are given, which keeps a step out of the graphs.
     no_embeddings = torch.empty(0), torch.empty(0)
 
     for order in orders:
         match order:
             case commands.MakePool(fingerprint, capacity):
-                runner = ModelRunner(model, fingerprint, capacity, kv_only=kv_only)
+                runner = ModelRunner(
+                    model, fingerprint, capacity, kv_only=spec.kv_only, adapters=adapters
+                )
                 end_loading()
             case commands.CaptureGraphs():
                 try:
                     runner.capture_graphs(on_every_rank(cuda_capture(), runner.device))
                 except CaptureError as error:
                     logger.warning("no CUDA graphs: %s", error)
-            case commands.Run(shapes, is_eager, tables):
-                runner.run(_spans(shapes), None, no_embeddings if is_eager else None, tables)
+            case commands.Run(shapes, is_eager, tables, slots):
+                runner.run(_spans(shapes), None, no_embeddings if is_eager else None, tables, slots)
             case commands.RunMtp(shapes, needs_output):
                 shape = sum(length for length, _, _ in shapes), model.config.hidden_size
                 zeros = torch.zeros(shape, dtype=model.dtype, device=model.device)
                 runner.run_mtp(_spans(shapes), zeros, needs_output=needs_output)
+            case commands.WriteAdapter(slot, ranks, count) if adapters:
+                runner.write_adapter(slot, ranks, receive(adapters.like.new_empty(count), 0))
             case commands.ReadPages(pages, group):
                 if not shard.holds_a_copy(model.config.of_group(group)):
                     send(runner.read_pages(pages, group), 0)

@@ -14,7 +14,13 @@ from tests.support.fake_cuda.tensors import (
 )
 
 # These ops write to the argument at this position.
-WRITTEN = {"rope_and_store": 1, "scatter_pages": 0, "apply_masks": 0, "gated_delta": 2}
+WRITTEN = {
+    "rope_and_store": 1,
+    "scatter_pages": 0,
+    "apply_masks": 0,
+    "gated_delta": 2,
+    "add_lora": 1,
+}
 TAKE_STRIDES = {"batched_linear"}  # which is cuBLAS's
 
 

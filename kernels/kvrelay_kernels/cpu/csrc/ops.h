@@ -4,7 +4,7 @@
 #include "matmul.h"
 #include "step.h"
 
-// library.py declares the same fields of these two, and options.py explains them.
+// library.py declares the same fields of these three, and options.py and lora.py explain them.
 typedef struct {
   float slope, cubic, limit, shift;
 } Activation;
@@ -15,6 +15,13 @@ typedef struct {
   const void *gate_up_bias, *down_bias;
   Activation activation;
 } Mixture;
+
+typedef struct {
+  Format dtype;
+  int parts, inputs, outputs, max_rank;
+  const float *down, *up;
+  const int32_t *ranks, *bounds;
+} Lora;
 
 // Copies out the rows of a plain matrix that `tokens` name. Returns false if one is not a row.
 bool embed(int threads, const Matrix *matrix, Format dtype, int count, const int32_t *tokens,
@@ -48,3 +55,7 @@ void rope_and_store(int threads, const Step *step, float eps, int norms, int pai
 // `queries` and `out` are [tokens, heads, head_dim]. A `window` of 0 is no limit.
 void paged_attention(int threads, const Step *step, int window, int hides_first_key, float scale,
                      const float *sinks, const void *queries, const void *kv, void *out);
+
+// `x` is [tokens, inputs], and `out` is [tokens, outputs]. There are `count` of `tiles`.
+void add_lora(int threads, const Lora *lora, int count, const int32_t *tiles, const void *x,
+              void *out);

@@ -2,7 +2,7 @@
 #include "ops.h"
 
 // library.py has the same ops in the same order, and declares the same fields.
-typedef enum { EMBED, LINEAR, BATCHED, EXPERTS, NORM, ACTIVATION, ROPE, ATTENTION } Op;
+typedef enum { EMBED, LINEAR, BATCHED, EXPERTS, NORM, ACTIVATION, ROPE, ATTENTION, LORA } Op;
 
 typedef union {
   int i;
@@ -40,6 +40,7 @@ bool replay(int threads, int count, const Call *calls) {
       case ATTENTION:
         paged_attention(threads, a[0].p, a[1].i, a[2].i, a[3].f, a[4].p, a[5].p, a[6].p, a[7].p);
         break;
+      case LORA: add_lora(threads, a[0].p, a[1].i, a[2].p, a[3].p, a[4].p); break;
     }
   }
   return true;

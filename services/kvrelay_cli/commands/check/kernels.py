@@ -4,15 +4,19 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.device import upload
 from kvrelay.worker.startup import DTYPES
 from kvrelay_cli.commands.bench.kernels_cases import FAMILIES, Setup, Step, attention_inputs
 from kvrelay_cli.commands.check.compare import TOLERANCES, judge, relative_error
 from kvrelay_cli.commands.check.results import Finding, Job, NotApplicableError
 from kvrelay_kernels import Backend, Kernels, load_kernels
+from kvrelay_kernels.lora import NONE, LoraWeights, pack_tiles
 from kvrelay_kernels.matrix import PackedWeight
+from kvrelay_kernels.states import DeltaWeights, StateLayout, StateSpan
 
 # These are a prompt, long decodes whose keys are split, decodes that share a prefix, and drafts.
 STEPS = Step(1, 300, 300), Step(3, 1, 1500), Step(8, 1, 1100, 1, 1024), Step(2, 5, 700)
@@ -91,6 +95,34 @@ def _attention(setup: Setup) -> Iterator[Case]:
     yield "paged_attention, FP8 KV", lambda ops: ops.paged_attention(queries, fp8, batch, None)
 
 
+def _layers(setup: Setup) -> Iterator[Case]:
+    key_heads, heads, dims, taps = 2, 4, setup.head_dim, 4
+    channels = (2 * key_heads + heads) * dims
+    spans = (
+        StateSpan(70, 0, [(16, 1), (70, 2)]),
+        StateSpan(1, 3, [(1, 3)]),
+        StateSpan(5, 4, [(1, 5)]),
+    )
+    layout = StateLayout(sum(each.length for each in spans), len(spans))
+    batch = layout.view(upload(layout.pack(spans), np.int32, setup.device))
+    weights = DeltaWeights(
+        taps=setup.randn(taps, channels).float(),
+        rates=-setup.randn(heads).float().abs() / 8,
+        step_bias=setup.randn(heads).float(),
+        norm=setup.randn(dims).float(),
+        key_dim=dims,
+        eps=1e-6,
+    )
+    states = setup.randn(
+        6, key_heads, ((taps - 1) * channels + heads * dims**2) // key_heads
+    ).float()
+    rows = (
+        setup.randn(layout.num_tokens, channels + heads * dims),
+        setup.randn(layout.num_tokens, 2 * heads),
+    )
+    yield "gated_delta", lambda ops: ops.gated_delta(*rows, states, batch, weights)
+
+
 def _pages(setup: Setup) -> Iterator[Case]:
     page = setup.page_size, setup.kv_heads, setup.head_dim
     pool, data = setup.randn(4, 2, 9, *page), setup.randn(3, 4, 2, *page)
@@ -112,10 +144,18 @@ def _matmul(setup: Setup) -> Iterator[Case]:
     yield "linear, with a bias", lambda ops: ops.linear(x, matrix, bias)
     yield "embed", lambda ops: ops.embed(tokens, matrix, setup.dtype)
 
+    lora = LoraWeights.zeros(2, 16, 256, [600, 400], x if x.is_cuda else x.float())
+    lora.down.normal_(std=1 / 16)
+    lora.up.normal_(std=1 / 4)
+    lora.ranks.fill_(16)
+    tiles = upload(pack_tiles([4, 2, 3], [1, NONE, 0]), np.int32, setup.device)
+    yield "add_lora", lambda ops: ops.add_lora(x, x.new_ones(9, 1000), lora, tiles)
+
 
 # `bench kernels` has no such cases.
 UNTIMED_CASES: dict[str, Callable[[Setup], Iterator[Case]]] = {
     "attention": _attention,
+    "layers": _layers,
     "pages": _pages,
     "sampling": _sampling,
     "matmul": _matmul,

@@ -39,6 +39,7 @@ ImageEntries = Annotated[
 
 class GenerateBody(Struct, kw_only=True):
     model: str | None = None
+    lora_path: str | None = None  # which is an adapter's name
     text: str | Texts | None = None
     input_ids: list[int | list[int]] | None = None
     image_data: str | ImageUrl | ImageEntries | None = None
@@ -90,7 +91,7 @@ class Generate(Api):
             start = 0 if fields.max_tokens == 0 else -1
         request = Request(
             id=new_request_id("cmpl"),
-            model=body.model,
+            model=body.lora_path or body.model,
             stream=body.stream,
             sampling=sampling,
             constraint=fields.constraint(),

@@ -21,7 +21,7 @@ class InfoRoutes:
         self._model = {
             "model_path": inputs.name,
             "tokenizer_path": inputs.name,
-            "is_generation": True,
+            "is_generation": not inputs.config.embedding,
             "max_model_len": inputs.config.context_length,
             "role_frames": role_frames(inputs.tokenizer),
         }

@@ -25,6 +25,7 @@ class Run(Struct, tag=True):
     spans: SpanShapes
     is_eager: bool
     tables: list[list[int]] = []
+    adapter_slots: list[int] = []
 
 
 class RunMtp(Struct, tag=True):
@@ -46,4 +47,10 @@ class WritePages(Struct, tag=True):
     group: int = 0
 
 
-Command = Join | MakePool | Run | RunMtp | CaptureGraphs | ReadPages | WritePages
+class WriteAdapter(Struct, tag=True):
+    slot: int
+    ranks: dict[str, int]
+    size: int  # of the weights that follow
+
+
+Command = Join | MakePool | Run | RunMtp | CaptureGraphs | ReadPages | WritePages | WriteAdapter

@@ -30,6 +30,7 @@ from kvrelay.engine.tensor_parallel.commands import (
     Run,
     RunMtp,
     SpanShapes,
+    WriteAdapter,
     WritePages,
 )
 from kvrelay.engine.tensor_parallel.group import join_group, on_every_rank, receive, send
@@ -37,6 +38,7 @@ from kvrelay.errors import RankLostError
 from kvrelay.models.base import Model
 from kvrelay.models.vision import VisionTower
 from kvrelay.protocol.messages import Capacity, Fingerprint
+from kvrelay.weights.lora import AdapterSlots
 from kvrelay.weights.shard import Shard, width
 from kvrelay_kernels.batch import Span
 
@@ -109,9 +111,12 @@ class TpRunner(ModelRunner):
         *,
         kv_only: bool,
         tower: VisionTower | None,
+        adapters: AdapterSlots | None,
     ) -> None:
         tp_workers.tell(MakePool(fingerprint, capacity))
-        super().__init__(model, fingerprint, capacity, kv_only=kv_only, tower=tower)
+        super().__init__(
+            model, fingerprint, capacity, kv_only=kv_only, tower=tower, adapters=adapters
+        )
         self._tp_workers = tp_workers
 
     def run(
@@ -120,9 +125,11 @@ class TpRunner(ModelRunner):
         sampled: Tensor | None = None,
         embeddings: Embeddings | None = None,
         tables: Sequence[Sequence[int]] = (),
+        adapter_slots: Sequence[int] = (),
     ) -> Tensor:
-        self._tp_workers.tell(Run(_shapes(spans), embeddings is not None, list(map(list, tables))))
-        return super().run(spans, sampled, embeddings, tables)
+        listed = list(map(list, tables)), list(adapter_slots)
+        self._tp_workers.tell(Run(_shapes(spans), embeddings is not None, *listed))
+        return super().run(spans, sampled, embeddings, tables, adapter_slots)
 
     def run_mtp(
         self,
@@ -155,6 +162,13 @@ class TpRunner(ModelRunner):
         for rank, part in enumerate(others, 1):
             send(part, rank)
         super().write_pages(pages, own.contiguous(), group)
+
+    def write_adapter(self, slot: int, ranks: dict[str, int], weights: Tensor) -> None:
+        self._tp_workers.tell(WriteAdapter(slot, ranks, len(weights)))
+        weights = weights.to(self.device, non_blocking=True)
+        for rank in range(1, self.model.shard.size):
+            send(weights, rank)
+        super().write_adapter(slot, ranks, weights)
 
     def _parts(self, pages: Tensor, group: int) -> list[Tensor]:
         size, config = self.model.shard.size, self.config.of_group(group)
