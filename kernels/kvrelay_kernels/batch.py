@@ -191,7 +191,7 @@ class BatchLayout:
             for name, fields in ((f"{kind}_tiles", TILE_FIELDS), (f"{kind}_ranges", RANGE_FIELDS)):
                 parts[name] = parts[name].view(-1, fields)[:count]
         max_partials = self.num_partials if launches >= Launches.MERGE else 0
-        return RaggedBatch(**parts, max_partials=max_partials, memo={})
+        return RaggedBatch(**parts, max_partials=max_partials, memo={}, states=None)
 
     def launches(self, packed: Ints) -> Launches:
         if packed[self._sections["long_tiles"]].any():

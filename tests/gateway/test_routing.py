@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from kvrelay.kvcache.hashing import token_array
-from kvrelay.protocol.messages import CacheChanges, Holder, Load, decode, encode
+from kvrelay.protocol.messages import Adapter, CacheChanges, Holder, Load, decode, encode
 from kvrelay_gateway.scheduling import routing
 from kvrelay_gateway.scheduling.backlog import queued_prompt_tokens
 from kvrelay_gateway.scheduling.dispatcher import Dispatcher
@@ -120,3 +120,24 @@ def test_a_sealed_message_arrives_as_the_open_one_does(prompt, output):
     arrived = decode(memoryview(encode(job.message("prefill", is_preencoded=True))))
     assert arrived == job.message("prefill")
     assert arrived.tokens == prompt + output
+
+
+def test_an_adapter_stays_where_it_is_loaded_until_load_outweighs_that():
+    dispatcher, adapter = Dispatcher("lpm", 60), Adapter("a", "digest")
+    decodes = [add_worker(dispatcher, f"decode-{n}", sequences=99) for n in range(3)]
+    decodes[1].status = replace(decodes[1].status, adapters=("digest",))
+    chosen = [route_of(dispatcher, make_job([], adapter=adapter)).decode for _ in range(14)]
+    assert chosen[:6] == [decodes[1]] * 6 and len(set(chosen)) == 2
+
+
+def test_a_worker_is_told_where_queued_and_cached_prompts_part_from_its_own():
+    dispatcher = Dispatcher("fcfs", 60)
+    hold(dispatcher, add_worker(dispatcher, "decode-0", sequences=1), [0, 9])
+    first, *others = (make_job(x, branches=()) for x in ([0] * 6, [0, 0, 1], [0, 0, 0, 0, 1]))
+    for job in (first, *others):
+        dispatcher.submit(job)
+    ((job, route),) = dispatcher.dispatch(0)
+    assert (job, sorted(route.message(job).branches)) == (first, [1, 2, 4])
+    for job in (first, *others):
+        dispatcher.remove(job)
+    assert not dispatcher._queued

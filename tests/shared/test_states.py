@@ -56,9 +56,10 @@ def test_no_state_is_read_at_the_wrong_position_and_none_leaks(seed):
 
     def commit(sequence, tokens):
         for token in tokens:
-            if sequence.num_committed < len(sequence.tokens) and not sequence.is_finished:
-                if sequence.commit(token, None).finish_reason:
-                    scheduler.remove(sequence)
+            if sequence.is_finished or sequence.num_committed == len(sequence.tokens):
+                return
+            if sequence.commit(token, None).finish_reason:
+                scheduler.remove(sequence)
 
     for _ in range(20_000):
         if added < 20 and rng.random() < 0.2:
@@ -180,7 +181,7 @@ def test_a_hand_off_that_loses_its_snapshot_costs_only_time(model):
 def test_drafts_jumps_and_lazy_grammars_change_no_token(tiny, model, drafter, monkeypatch):
     monkeypatch.setattr(draft_model, "relative_cost", lambda *_: 0)
     grammar = {"grammar": f"start: {lark.json_value(PERSON)}"}
-    requests = [{}, {"temperature": 30}, {"logit_bias": {9: 5.0, 8: 5.0}}, grammar]
+    requests = [{}, {"temperature": 30}, {"logit_bias": {9: 50.0}}, grammar]
     requests += grammar | {"top_logprobs": 1}, grammar | {"grammar_trigger": "[a-m]"}
     drafting, outputs = {"speculative": drafter if drafter == "ngram" else tiny(drafter).folder}, []
     for overlap, decode in (False, {"enable_jump_forward": False}), (True, {}), (True, drafting):

@@ -96,6 +96,7 @@ class OptionsOfOps:
         ("key_heads", "group", "key_dim", "value_dim", "taps"),
         [(1, 2, 12, 40, 4), (2, 1, 16, 7, 2)],
     )
+    @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # padding rows hold garbage
     def test_gated_delta(self, target, key_heads, group, key_dim, value_dim, taps):
         """It has long and short spans, stores on the way and in place, drafts, and padding."""
         heads, own = key_heads * group, 2 * key_dim + group * value_dim

@@ -299,6 +299,7 @@ def gated_delta(
             COLUMNS=COLUMNS,
             IS_CHUNKED=is_chunked,
             PRECISION="ieee" if qkvz.dtype == torch.float32 else "tf32",
+            num_warps=8 if is_chunked else 4,
         )
     _norm_and_gate[tokens, heads](
         recurred, qkvz, weights.norm, out, weights.eps, row, heads, value_dim, block, num_warps=1

@@ -134,7 +134,9 @@ class ModelRunner:
         batch = layout.view(inputs)
         if sampled is not None:
             batch.tokens.copy_(resolve_placeholders(batch.tokens, sampled))
-        second = self._second and self._second.pack(batch, spans, tables, for_graph=bool(graph))
+        second = None
+        if self._second:
+            second = self._second.pack(batch, spans, tables, for_graph=bool(graph))
         tiles = self._pack_tiles(spans, adapter_slots, room) if adapter_slots else None
         if graph:
             return graph.replay_for(packed)[:num_tokens]

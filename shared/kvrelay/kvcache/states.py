@@ -107,7 +107,7 @@ class StateCache(SparseCache):
 
     def _publish(self, lease: StateLease, slot: int, name: bytes, pages: int) -> None:
         if self._name_if_new(slot, name) and pages > lease.prompt_end:
-            if (earlier := self._page_of.get(lease.latest)) in self._unpinned[True]:
+            if (earlier := self._page_of.get(lease.latest, NULL_SLOT)) in self._unpinned[True]:
                 self._drop(earlier)
             lease.latest = b"" if pages in lease.kept_ends else name
         if slot in self._name_of and (pages in lease.kept_ends or pages >= lease.prompt_end):

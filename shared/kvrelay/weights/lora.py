@@ -69,7 +69,8 @@ class AdapterSlots:
         files = self.source.read(adapter)
         try:
             tensors = safetensors.torch.load(files.safetensors)
-            ranks, flat = {}, []
+            ranks: dict[str, int] = {}
+            flat: list[Tensor] = []
             for name in sorted(tensors):
                 if _TOWER.search(name) and not self._has_tower:
                     continue

@@ -111,7 +111,7 @@ class TpRunner(ModelRunner):
         *,
         kv_only: bool,
         tower: VisionTower | None,
-        adapters: AdapterSlots | None,
+        adapters: AdapterSlots | None = None,
     ) -> None:
         tp_workers.tell(MakePool(fingerprint, capacity))
         super().__init__(
