@@ -14,8 +14,8 @@ from kvrelay_kernels.states import DeltaWeights, StateBatch
 
 L2_NORM_EPS = tl.constexpr(reference.L2_NORM_EPS)
 SHORT_SPAN = tl.constexpr(16)
-CHUNK_LEVELS = tl.constexpr(5)
-CHUNK = tl.constexpr(32)  # two to that power
+CHUNK_LEVELS = tl.constexpr(4)
+CHUNK = tl.constexpr(16)  # two to that power; at 32, the registers would spill
 COLUMNS = 32  # of a head's state, that one program holds
 
 
