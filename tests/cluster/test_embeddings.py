@@ -117,3 +117,12 @@ def test_a_vector_that_is_not_finite_is_an_error(llama, tmp_path):
     name = "model.embed_tokens.weight"
     pair = Pair(llama.edited(tmp_path, lambda tensors: tensors[name][5].fill_(torch.nan)))
     assert "NaN" in pair.updates[pair.generate([4, 5], 0, pooling="lasttoken")][0].error
+
+
+@pytest.mark.slow
+def test_langchain_builds_and_queries_an_index_as_the_manual_says(served, pytestconfig, capsys):
+    pytest.importorskip("langchain_openai", reason="see the end of docs/clients.md")
+    page = (pytestconfig.rootpath / "docs/embeddings.md").read_text()
+    code = page.partition("```python")[2].partition("```")[0]
+    exec(code.replace("http://127.0.0.1:8000", served[1].url), {"MODEL": "m"})
+    assert capsys.readouterr().out == "A river\n"
