@@ -151,8 +151,8 @@ def test_a_folder_that_holds_no_model(start, command, tmp_path):
 
 @pytest.mark.parametrize("command", SERVICES)
 def test_an_unsupported_architecture(start, command, folder):
-    edit_config(folder, architectures=["GPT2LMHeadModel"], model_type="gpt2")
-    error = "architecture 'GPT2LMHeadModel' is not supported; kvrelay runs .*LlamaForCausalLM.*"
+    edit_config(folder, architectures=["MambaForCausalLM"], model_type="mamba")
+    error = "model_type 'mamba' is not supported: .* a recurrent state .*"
     check_forked(start(command, folder), error)
 
 

@@ -99,7 +99,7 @@ def test_a_draft_model_is_used_and_a_stop_string_cuts_its_run(cluster, llama, tm
     ("flags", "message"),
     [
         (["--speculative-tokens", 3], "--speculative-tokens needs --speculative"),
-        (["--speculative", "not a model"], "--speculative takes ngram or a model"),
+        (["--speculative", "not a model"], "--speculative takes ngram, mtp or a model"),
         (["--speculative", SMOL], "has another tokenizer"),
         (["--logits-processor", "x"], "--logits-processor"),
         (["--logits-processor", "x=no.such:Thing"], "cannot load logits processor x=no.such:Thing"),

@@ -61,7 +61,7 @@ def test_a_stream_is_paced_again_once_it_has_been_recomputed(llama):
     pair.decode.pacer = Pacer(GAP)
     stall_prefill(pair, 1)
     stream = pair.generate(prompt(5), 10)
-    pair.decode.scheduler._preempt(pair.decode.scheduler.running[-1])
+    pair.decode.scheduler.preempt(pair.decode.scheduler.running[-1])
     pair.settle()
     assert len(pair.tokens(stream)) == 2
     assert pair.decode.pause == pytest.approx(GAP)

@@ -242,7 +242,7 @@ def test_limits(gateway):
         ([A, B, "~" * 800], "do not fit the context"),
         ([{"type": "image_url", "image_url": "data:,"}], "is not base64"),
         ([{"type": "image_url"}], "needs the field image_url"),
-        ([{"type": "input_audio"}], "only text and image_url"),
+        ([{"type": "input_audio"}], "and not 'input_audio'"),
     ]:
         assert reason in refusal(gateway, CHAT, chat_body(turn))
     assert len(padded(MAX_BYTES)["image_url"]) > MAX_BODY_BYTES

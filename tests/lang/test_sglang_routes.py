@@ -121,7 +121,7 @@ def test_a_batch_streams_cumulative_text_that_ends_as_the_whole_reply(client, ll
         ({"text": "a", "input_ids": [5]}, "text"),
         ({"text": ""}, "text"),
         ({"input_ids": [[5], [400]]}, "input_ids"),
-        ({"text": "a", "sampling_params": {"max_new_tokens": -1}}, "max_new_tokens"),
+        ({"text": "a", "sampling_params": {"max_new_tokens": -2}}, "max_new_tokens"),
         ({"text": "a", "sampling_params": {"regex": "("}}, "regex"),
         ({"text": "a", "sampling_params": {"stop_regex": "a"}}, "stop_regex"),
         ({"text": "a", "image_data": "AAAA"}, "image_data"),

@@ -408,3 +408,12 @@ def test_a_checkpoints_scales_keep_large_keys_and_values_within_fp8(tiny, tmp_pa
         Pair(x, kv_cache_dtype="fp8") for x in (model.folder, model.edited(tmp_path, enlarge))
     )
     torch.testing.assert_close(scores(large, prompt(40)), scores(usual, prompt(40)))
+
+
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "qwen3-next"])
+def test_a_hybrid_model_whose_gates_are_left_plain(quantized, family):
+    model = assert_like_its_oracle(
+        quantized("ct-fp8-channel", family, r"(_proj|_qkvz?|_z)\.weight$")
+    )
+    net = model.layers[0].attention
+    assert (net.qkvz.matrix.format, net.gates.matrix.format) == ("fp8", "plain")

@@ -181,7 +181,8 @@ def test_a_hand_off_that_loses_its_snapshot_costs_only_time(model):
 def test_drafts_jumps_and_lazy_grammars_change_no_token(tiny, model, drafter, monkeypatch):
     monkeypatch.setattr(draft_model, "relative_cost", lambda *_: 0)
     grammar = {"grammar": f"start: {lark.json_value(PERSON)}"}
-    requests = [{}, {"temperature": 30}, {"logit_bias": {9: 50.0}}, grammar]
+    requests = [{}, {"temperature": 30}, grammar]
+    requests += {"logit_bias": {9: 50.0}}, {"logit_bias": {8: 99.0, 9: 99.0}, "temperature": 3}
     requests += grammar | {"top_logprobs": 1}, grammar | {"grammar_trigger": "[a-m]"}
     drafting, outputs = {"speculative": drafter if drafter == "ngram" else tiny(drafter).folder}, []
     for overlap, decode in (False, {"enable_jump_forward": False}), (True, {}), (True, drafting):

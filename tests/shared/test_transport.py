@@ -161,3 +161,12 @@ async def test_the_loss_of_any_lane_ends_the_session_at_both_ends(connect):
     await until(lambda: receiver.gone)
     assert receiver.gone == [receiver.peer]
     assert not any(end.courier.lanes.session(end.peer) for end in (holder, receiver))
+
+
+async def test_a_frame_that_must_follow_a_message_takes_its_lane(connect):
+    sender, receiver = await connect(None, None)
+    for number in range(zmq.LANES):
+        sender.courier.lanes.hold_frames_behind(sender.peer)
+        sender.send([(number, [1])])
+        await until(lambda count=number + 1: len(receiver.frames) == count)
+    assert receiver.lanes_used == {receiver.peer}

@@ -35,6 +35,7 @@ class Session:
     berths: set[Slot] = field(default_factory=set)  # our slots that the peer has yet to read
     has_ended: bool = False
     frames: Iterator[int] = field(default_factory=itertools.count)  # numbers those that we send
+    is_lane_0_next: bool = False
     delivered: int = 0
     arrivals: dict[int, Arrival] = field(default_factory=dict)
 
@@ -67,11 +68,18 @@ class Lanes:
             for index in session.lanes:
                 self._greet(session, index)
 
+    def hold_frames_behind(self, peer: Peer) -> None:
+        """Keeps later frames from overtaking what has been sent to the peer as other messages."""
+        if session := self._by_lane.get(peer):
+            session.is_lane_0_next = True
+
     def send_stripes(self, session: Session, pages: Pages, frame: memoryview) -> None:
         lanes, starts = list(session.lanes.values()), range(0, len(frame), STRIPE_BYTES)
         number = next(session.frames)
         for index, start in enumerate(starts):
             lane = lanes[next(self._turns) % len(lanes)]
+            if session.is_lane_0_next:
+                lane, session.is_lane_0_next = session.lanes.get(0, lane), False
             stripe = Stripe(number, pages, index, len(starts))
             self._sockets.send(lane, stripe, frame[start : start + STRIPE_BYTES])
 

@@ -47,6 +47,7 @@ from kvrelay.protocol.messages import (
     SlotFreed,
     Status,
     Stripe,
+    TileRows,
 )
 from kvrelay.tracing import make_tracer
 from kvrelay.transfer.flow_control import staging_bytes
@@ -162,6 +163,8 @@ class Worker:
             self._transfer_peers.add(peer)
             if isinstance(peer, str):
                 self._transport.lanes.dial(peer)
+        if isinstance(message, TileRows):
+            self._transport.lanes.hold_frames_behind(peer)
         self._metrics.on_sent(message, frame)
         self._sockets.send(peer, message, frame)
 

@@ -16,6 +16,7 @@ from kvrelay_cli.commands.check.results import Finding, Job, NotApplicableError
 from kvrelay_kernels import Backend, Kernels, load_kernels
 from kvrelay_kernels.lora import NONE, LoraWeights, pack_tiles
 from kvrelay_kernels.matrix import PackedWeight
+from kvrelay_kernels.options import GELU
 from kvrelay_kernels.states import DeltaWeights, StateLayout, StateSpan
 
 # These are a prompt, long decodes whose keys are split, decodes that share a prefix, and drafts.
@@ -120,6 +121,7 @@ def _layers(setup: Setup) -> Iterator[Case]:
         setup.randn(layout.num_tokens, channels + heads * dims),
         setup.randn(layout.num_tokens, 2 * heads),
     )
+    yield "activate, GELU", lambda ops: ops.activate(rows[0], GELU)
     yield "gated_delta", lambda ops: ops.gated_delta(*rows, states, batch, weights)
 
 
@@ -143,6 +145,8 @@ def _matmul(setup: Setup) -> Iterator[Case]:
     tokens = torch.randint(1000, (9,), dtype=torch.int32, device=setup.device)
     yield "linear, with a bias", lambda ops: ops.linear(x, matrix, bias)
     yield "embed", lambda ops: ops.embed(tokens, matrix, setup.dtype)
+    stack, each = PackedWeight.plain(setup.randn(3, 70, 256)), setup.randn(3, 9, 256)
+    yield "batched_linear", lambda ops: ops.batched_linear(each, stack)
 
     lora = LoraWeights.zeros(2, 16, 256, [600, 400], x if x.is_cuda else x.float())
     lora.down.normal_(std=1 / 16)
