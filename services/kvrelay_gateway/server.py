@@ -39,7 +39,8 @@ async def run_gateway(spec: GatewaySpec, directory: Directory | None = None) -> 
     takes_images = spec.model.image_token is not None
     tokenizer = ModelTokenizer(Path(spec.folder), takes_images, spec.options.chat_template)
     inputs = InputProcessor(spec.name, spec.model, tokenizer, spec.options)
-    inputs.prompts.chat_format.log_choice()
+    if not spec.model.embedding:
+        inputs.prompts.chat_format.log_choice()
     tracer = make_tracer(spec.cluster.otlp_traces_endpoint, "gateway")
     end_loading()
     gc.set_threshold(YOUNG_OBJECTS)

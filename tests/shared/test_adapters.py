@@ -145,7 +145,8 @@ def test_only_files_under_the_folder_are_read(adapters, root, tmp_path):
     for path in (str(adapters[0].folder), f"../{root.name}/all", "link"):
         with pytest.raises(StartupError, match="must lie under --lora-dir"):
             source.identify("a", path)
-    for path in ("missing", "a\0b"):
+    (tmp_path / "loop").symlink_to("loop")
+    for path in ("missing", "a\0b", "loop"):
         with pytest.raises(StartupError, match="adapter a: "):
             source.identify("a", path)
 

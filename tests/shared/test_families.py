@@ -116,7 +116,7 @@ def test_only_the_latent_is_handed_off(tiny):
 
 
 @pytest.mark.parametrize(
-    "family", ["gemma4-moe", "gemma4-small", "deepseek-v3", "gpt-oss", "glm4-moe"]
+    "family", ["gemma4-moe", "gemma4-small", "deepseek-v3", "gpt-oss", "glm4-moe", "qwen3-next"]
 )
 def test_the_memory_plan_counts_a_familys_weights(tiny, family):
     model = tiny(family)
@@ -139,3 +139,15 @@ def test_model_impl_chooses_whose_code_runs_a_model(llama, tiny):
     assert not info.is_native and read_model_info(Path(llama.folder), impl="native").is_native
     with pytest.raises(StartupError, match="has no native family"):
         read_model_info(Path(tiny("through-transformers").folder), impl="native")
+
+
+def test_a_hybrid_with_a_vision_tower_as_transformers_saves_it(tiny, tmp_path):
+    text = tiny("qwen3.5-moe").model.config.to_dict()
+    text["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [2, 1, 1]}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=vision)
+    model = transformers.Qwen3_5MoeForConditionalGeneration(config).eval()
+    model.model.language_model.load_state_dict(tiny("qwen3.5-moe").model.model.state_dict())
+    model.save_pretrained(tmp_path)
+    expected = model(torch.tensor([prompt(40)])).logits[0].detach().log_softmax(-1)
+    assert_close(worker_logprobs(str(tmp_path), prompt(40))[0], expected)

@@ -92,7 +92,7 @@ class AdapterSource:
         except FileNotFoundError as error:
             problem = f"it has no {ADAPTER_FILES[1]}, and only safetensors are loaded"
             raise StartupError(f"adapter {name}: {problem}") from error
-        except (OSError, ValueError, StartupError) as error:
+        except (OSError, ValueError, RuntimeError, StartupError) as error:  # a link may loop
             raise StartupError(f"adapter {name}: {error}") from error
         digest = sha256(msgspec.json.encode(config) + sha256(weights).digest()).hexdigest()
         return AdapterFiles(config, weights, digest)
