@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import current_target
 
 from kvrelay_kernels.reference import delta as reference
 from kvrelay_kernels.states import DeltaWeights, StateBatch
@@ -16,7 +17,6 @@ L2_NORM_EPS = tl.constexpr(reference.L2_NORM_EPS)
 SHORT_SPAN = tl.constexpr(16)
 CHUNK_LEVELS = tl.constexpr(4)
 CHUNK = tl.constexpr(16)  # two to that power; at 32, the registers would spill
-COLUMNS = 32  # of a head's state, that one program holds
 
 
 @triton.jit
@@ -265,6 +265,12 @@ def _norm_and_gate(
     tl.store(out + at, x * gate.to(tl.float32) * tl.sigmoid(gate.to(tl.float32)), mask=mask)
 
 
+def _columns(is_chunked: bool) -> int:
+    """Counts those of a head's state that one program holds, as its registers allow."""
+    target = current_target()  # None in the interpreter
+    return 16 if is_chunked and target and target.arch != 90 else 32
+
+
 def gated_delta(
     qkvz: Tensor, gates: Tensor, states: Tensor, batch: StateBatch, weights: DeltaWeights
 ) -> Tensor:
@@ -293,10 +299,11 @@ def gated_delta(
         qkvz.new_empty(tokens, row - channels),
     )
     for is_chunked in (False, True) if tokens > SHORT_SPAN.value else (False,):
-        _recur[spans, heads, triton.cdiv(value_dim, COLUMNS)](
+        columns = _columns(is_chunked)
+        _recur[spans, heads, triton.cdiv(value_dim, columns)](
             *(mixed, gates, states, *segments, weights.rates, weights.step_bias, recurred, *sizes),
             KEY_BLOCK=max(16, triton.next_power_of_2(weights.key_dim)),
-            COLUMNS=COLUMNS,
+            COLUMNS=columns,
             IS_CHUNKED=is_chunked,
             PRECISION="ieee" if qkvz.dtype == torch.float32 else "tf32",
             num_warps=8 if is_chunked else 4,
