@@ -109,13 +109,11 @@ class Step:
 
         end_row = 0
         for generation, start, end in self.chunks:
-            end_row += end - start
+            own = slice(end_row, end_row := end_row + end - start)
             if generation.next_scored < generation.prompt_len:
-                self._score(model, generation, hidden[end_row - (end - start) : end_row], start)
+                self._score(model, generation, hidden[own], start)
             if generation.pooling:
-                generation.pooled = pool(
-                    generation, hidden[end_row - (end - start) : end_row], start
-                )
+                generation.pooled = pool(generation, hidden[own], start)
             if end == len(generation.tokens) and not generation.is_growing:
                 self.prompts_only.append(generation)
                 if generation.pooled is not None:

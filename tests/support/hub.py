@@ -18,7 +18,8 @@ class Hub(ThreadingHTTPServer):
 
     def push(self, folder):
         self.main = sha1(str(folder).encode()).hexdigest()
-        self.commits[self.main] = {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+        files = (each for each in Path(folder).rglob("*") if each.is_file())
+        self.commits[self.main] = {str(x.relative_to(folder)): x.read_bytes() for x in files}
         return self.main
 
     def __exit__(self, *_):
@@ -30,7 +31,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = urlsplit(self.path).path
         if path.startswith(FILES):
-            kind, (revision, name) = "file", path.removeprefix(FILES).split("/")
+            kind, (revision, name) = "file", path.removeprefix(FILES).split("/", 1)
         else:
             _, kind, revision = (path.removeprefix(API).rstrip("/") or "/revision/main").split("/")
         commit = self.server.main if revision == "main" else revision
