@@ -35,9 +35,9 @@ class Session:
     berths: set[Slot] = field(default_factory=set)  # our slots that the peer has yet to read
     has_ended: bool = False
     frames: Iterator[int] = field(default_factory=itertools.count)  # numbers those that we send
-    is_lane_0_next: bool = False
     delivered: int = 0
     arrivals: dict[int, Arrival] = field(default_factory=dict)
+    is_lane_0_next: bool = False
 
 
 class Lanes:
