@@ -14,7 +14,7 @@ import pytest
 
 from kvrelay.processors import LogitsProcessor
 from kvrelay_decode.processors import load_processors
-from tests.support.models import SMOL, prompt
+from tests.support.models import prompt
 from tests.support.schemas import PERSON, list_of
 from tests.support.server import GREEDY, streamed_tokens, tokens_of
 
@@ -100,7 +100,6 @@ def test_a_draft_model_is_used_and_a_stop_string_cuts_its_run(cluster, llama, tm
     [
         (["--speculative-tokens", 3], "--speculative-tokens needs --speculative"),
         (["--speculative", "not a model"], "--speculative takes ngram, mtp or a model"),
-        (["--speculative", SMOL], "has another tokenizer"),
         (["--logits-processor", "x"], "--logits-processor"),
         (["--logits-processor", "x=no.such:Thing"], "cannot load logits processor x=no.such:Thing"),
         (["--logits-processor", "x=os:system"], "is no subclass"),
@@ -110,6 +109,18 @@ def test_a_bad_setting_stops_the_start(cluster, flags, message):
     worker = cluster.decode(*flags)
     assert worker.wait() == 2
     assert message in worker.log
+
+
+def test_a_draft_model_with_another_tokenizer_stops_the_start(cluster, llama, tmp_path):
+    draft = shutil.copytree(llama.folder, tmp_path / "draft")
+    tokenizer = json.loads((draft / "tokenizer.json").read_text())
+    vocabulary = tokenizer["model"]["vocab"]
+    pieces = [piece for piece in vocabulary if piece not in ("<|im_start|>", "<|im_end|>")]
+    vocabulary |= dict(zip(pieces, [vocabulary[x] for x in reversed(pieces)], strict=True))
+    (draft / "tokenizer.json").write_text(json.dumps(tokenizer))
+    worker = cluster.decode("--speculative", draft)
+    assert worker.wait() == 2
+    assert "has another tokenizer" in worker.log
 
 
 def test_the_operators_processors_are_picked_by_name_and_one_that_raises_fails_alone(
