@@ -220,6 +220,15 @@ def test_what_a_template_leaves_out_is_written_with_real_control_tokens(tmp_path
     assert tokens.count(model.oracle.convert_tokens_to_ids("<|tool_call|>")) == 2
 
 
+def test_a_template_that_shows_only_text_gets_the_thought_and_a_marked_result(tmp_path):
+    template = CHATML.replace("m.role", "m.role | replace('tool', 'user')")
+    model = Model(tmp_path, "{# Reply with <think> and <tool_call> #}" + template)
+    messages = [QUESTION, turn(CALLS[1:], "Well."), {"role": "tool", "content": "Cold"}]
+    text = model.oracle.decode(model.prompt(messages))
+    assert "assistant\n<think>\nHm.\n</think>\n\nWell.\n<tool_call>" in text
+    assert "user\n<tool_response>\nCold\n</tool_response>" in text
+
+
 def test_calls_are_given_the_ids_and_the_order_that_a_template_needs(tmp_path):
     called = turn(CALLS, thought="")
     for call in called["tool_calls"]:

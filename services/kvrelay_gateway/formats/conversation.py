@@ -70,7 +70,7 @@ class ChatFormat:
         self._shows_tools = bool(own) and "DESCRIBED" in with_tools
         self._shows_calls = bool(own) and "PASSED" in with_calls
         turns = _SAMPLE_TURNS if self._shows_calls else self._with_written_calls(_SAMPLE_TURNS)
-        self._shows_results = bool(own) and "ANSWERED" in self._render(turns, _SAMPLE_TOOLS)
+        self._shows_results = bool(own) and self._marks_result(turns)
 
         # A reply's text keeps these control tokens, for the parsers to find.
         self.markers = tokenizer.control_tokens_in(*self.calls.texts, *self.reasoning.texts)
@@ -118,7 +118,11 @@ class ChatFormat:
             if functions := [call["function"] for call in message.pop("tool_calls", ())]:
                 calls = ((x["name"], str(next(numbers)), _dump(x["arguments"])) for x in functions)
                 text = self.calls.write(calls, self._tokenizer.as_control)
-                message["content"] = "\n".join(filter(None, [message["content"], text]))
+                text = "\n".join(filter(None, [message["content"], text]))
+                # A model that is shown a call with no thought before it stops thinking.
+                if self._can_think and (thought := message.pop("reasoning_content", "")):
+                    text = f"{self.reasoning.write(thought, self._tokenizer.as_control)}\n\n{text}"
+                message["content"] = text
             written.append(message)
         return written
 
@@ -145,6 +149,13 @@ class ChatFormat:
             else:
                 placed.append(message)
         return placed
+
+    def _marks_result(self, turns: list[Json]) -> bool:
+        """A result that is shown just as a user's turn would be is taken for the user's words."""
+        *before, result = turns
+        text = self._render(turns, _SAMPLE_TOOLS)
+        as_user = self._render([*before, result | {"role": "user"}], _SAMPLE_TOOLS)
+        return result["content"] in text and text != as_user
 
     def _shows_all(self, *roles: str) -> bool:
         messages = [{"role": role, "content": f"SAID{at}"} for at, role in enumerate(roles)]

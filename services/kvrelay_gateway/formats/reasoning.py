@@ -25,6 +25,10 @@ class ReasoningFormat:
     def texts(self) -> tuple[str, ...]:
         return self.opener, self.closer, *self.framing
 
+    def write(self, thought: str, fixed: Callable[[str], str]) -> str:
+        """The format's own text goes through `fixed`."""
+        return f"{fixed(self.opener)}\n{thought}\n{fixed(self.closer)}"
+
 
 THINK = ReasoningFormat(name="think", sign=THINK_OPEN, opener=THINK_OPEN, closer=THINK_CLOSE)
 
