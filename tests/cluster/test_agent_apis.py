@@ -22,7 +22,7 @@ from tests.support.server import Server, tokens_of
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 FUNCTION = {"name": "weather", "description": "Tells it", "parameters": SCHEMA}
-SYSTEM, QUESTION, RESULT = "Be brief.", "Weather in Oslo?", "Cold"
+SYSTEM, QUESTION = "Be brief.", "Weather in Oslo?"
 HELLO = [{"role": "user", "content": "Hello"}]
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 
@@ -71,7 +71,7 @@ class ChatAgent(Agent):
         message, usage = reply.choices[0].message, reply.usage
         calls = message.tool_calls or []
         self.history.append(message.model_dump())
-        self.history += [{"role": "tool", "tool_call_id": x.id, "content": RESULT} for x in calls]
+        self.history += [{"role": "tool", "tool_call_id": x.id, "content": "Cold"} for x in calls]
         return Turn(
             getattr(message, "reasoning_content", ""),
             message.content or "",
@@ -98,7 +98,7 @@ class ResponsesAgent(Agent):
         calls = [each for each in reply.output if each.type == "function_call"]
         self.remember(reply)
         self.history += [
-            {"type": "function_call_output", "call_id": x.call_id, "output": RESULT} for x in calls
+            {"type": "function_call_output", "call_id": x.call_id, "output": "Cold"} for x in calls
         ]
         return Turn(
             "".join(x.content[0].text for x in reply.output if x.type == "reasoning"),
@@ -136,7 +136,7 @@ class MessagesAgent(Agent):
         calls = [each for each in reply.content if each.type == "tool_use"]
         assert reply.stop_reason == ("tool_use" if calls else "end_turn")
         assert reply.usage.input_tokens + reply.usage.cache_read_input_tokens == count
-        results = [{"type": "tool_result", "tool_use_id": x.id, "content": RESULT} for x in calls]
+        results = [{"type": "tool_result", "tool_use_id": x.id, "content": "Cold"} for x in calls]
         self.history += [
             {"role": "assistant", "content": reply.content},
             {"role": "user", "content": results},
@@ -425,11 +425,8 @@ def test_only_an_allowed_origin_may_call_from_a_browser(gateway):
 @pytest.mark.timeout(3000)
 def test_a_real_model_thinks_and_calls_a_tool_through_every_api(monkeypatch):
     """SmolLM3-3B is a download of 6 GB, and transformers' copy of it takes 12 GB of memory."""
-    # The template then adds its own instructions. Without those, the model leaves thoughts empty.
-    monkeypatch.setitem(globals(), "SYSTEM", "/think")
-    # It shows a result as a user's turn, so a bare word would not be taken for one.
-    result = '<tool_response>\n{"city": "Oslo", "weather": "cold and snowy"}\n</tool_response>'
-    monkeypatch.setitem(globals(), "RESULT", result)
+    # Under many other prompts this model leaves its thought empty, or ends its turn inside one.
+    monkeypatch.setitem(globals(), "SYSTEM", "Think before you act.")
     oracle = Oracle(str(fetch_model("HuggingFaceTB/SmolLM3-3B", with_weights=True)))
     folder, tokens = oracle.folder, oracle.tokenizer.encode(CORPUS * 3)
     expected = oracle.greedy(tokens, 16)
@@ -439,13 +436,12 @@ def test_a_real_model_thinks_and_calls_a_tool_through_every_api(monkeypatch):
         assert tokens_of(server.complete(tokens, 16)) == expected
         for kind in (ChatAgent, ResponsesAgent, MessagesAgent):
             agent = kind(server, "real")
-            unscripted = {"temperature": 0, "thinking_token_budget": 200}
+            unscripted = {"temperature": 0, "thinking_token_budget": 300}
             agent.settings = lambda _, body=unscripted: {"model": "m", "extra_body": body}
             if kind is MessagesAgent:
-                unscripted["thinking"] = {"type": "enabled", "budget_tokens": 200}
+                unscripted["thinking"] = {"type": "enabled", "budget_tokens": 300}
             asked, answered = agent.take_turn(None), agent.take_turn(None)
             print(asked, answered, sep="\n")
             assert asked.thought and asked.calls == [("weather", {"city": "Oslo"})]
-            # After a result, this model may give its answer inside its thought.
-            assert "snowy" in answered.thought + answered.text and not answered.calls
+            assert "cold" in answered.text.lower() and not answered.calls
             assert answered.cached_tokens >= asked.prompt_tokens - 32
