@@ -25,6 +25,10 @@ class ApiError(Exception):
         return {"error": error}
 
 
+def internal_error() -> ApiError:
+    return ApiError(500, "internal error; the gateway's log has the cause")
+
+
 def bad_field(param: str, problem: str, code: str | None = None) -> ApiError:
     return ApiError(400, f"{param}: {problem}", param=param, code=code)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import asynccontextmanager
 from itertools import groupby, pairwise
 
 import aiohttp
@@ -15,6 +16,7 @@ from kvrelay_gateway.apis.base import Encoder, sse_event
 from kvrelay_gateway.apis.sending import send_stream
 from kvrelay_gateway.apis.sse import SSE_WRITER, SseWriter
 from kvrelay_gateway.budget import Budget
+from kvrelay_gateway.errors import internal_error
 from kvrelay_gateway.formats.calls.parser import CallRules
 from kvrelay_gateway.formats.families import hermes
 from kvrelay_gateway.formats.reasoning import Thinking
@@ -66,6 +68,25 @@ def test_events_keep_the_order_of_thoughts_text_and_calls_however_tokens_are_bat
     assert events[-1].reason == "tool_calls"
 
 
+@asynccontextmanager
+async def streamed(reply, padding=0):
+    class PaddingEncoder(Encoder):
+        choice = body = None
+
+        def chunk(self, reply, index, events):
+            return sse_event([joined(events), "x" * padding])
+
+    async def handle(request):
+        hold = Budget(2**30, "it is full").hold("")
+        return await send_stream(request, reply, PaddingEncoder(), hold)
+
+    app = web.Application()
+    app[SSE_WRITER] = SseWriter()
+    app.router.add_get("/", handle)
+    async with LocalServer(app) as server, aiohttp.ClientSession() as session:
+        yield await session.get(server.make_url("/"))
+
+
 async def test_a_client_that_does_not_read_gets_its_events_in_fewer_chunks():
     steps, has_ended = 400, asyncio.Event()
 
@@ -78,23 +99,27 @@ async def test_a_client_that_does_not_read_gets_its_events_in_fewer_chunks():
                 await asyncio.sleep(0)
             has_ended.set()
 
-    class BulkyEncoder(Encoder):
-        choice = body = None
-
-        def chunk(self, reply, index, events):
-            return sse_event([joined(events), "x" * 2**17])
-
-    async def handle(request):
-        hold = Budget(2**30, "it is full").hold("")
-        return await send_stream(request, LongReply(), BulkyEncoder(), hold)
-
-    app = web.Application()
-    app[SSE_WRITER] = SseWriter()
-    app.router.add_get("/", handle)
-    async with LocalServer(app) as server, aiohttp.ClientSession() as session:
-        response = await session.get(server.make_url("/"))
+    async with streamed(LongReply(), padding=2**17) as response:
         await has_ended.wait()
         *chunks, _, _ = (await response.read()).split(b"\n\n")
     texts = [json.loads(chunk.removeprefix(b"data: "))[0] for chunk in chunks]
     assert "".join(texts).split() == [*map(str, range(steps))]
     assert len(chunks) < steps / 2
+
+
+async def test_a_fault_in_the_middle_of_a_stream_ends_it_with_an_error_event(caplog):
+    class BrokenReply:
+        id, event_bytes = "cmpl-1", 1
+
+        async def consume(self, send):
+            send(0, [Text("Hello")])
+            raise KeyError("not for the client")
+
+    reply = BrokenReply()
+    async with streamed(reply) as response:
+        text, failure, done, _ = (await response.read()).split(b"\n\n")
+    assert (text, done) == (b'data: ["Hello",""]', b"data: [DONE]")
+    assert json.loads(failure.removeprefix(b"data: ")) == internal_error().body()
+    assert reply.error.status == 500
+    assert "cmpl-1: the request failed" in caplog.text
+    assert "not for the client" in caplog.text

@@ -1,6 +1,7 @@
 """Sends a reply: as one JSON body, or as server-sent events."""
 
 import asyncio
+import logging
 from collections import defaultdict
 from contextlib import suppress
 from typing import Any
@@ -11,10 +12,12 @@ from aiohttp import web
 from kvrelay_gateway.apis.base import Encoder
 from kvrelay_gateway.apis.sse import SSE_WRITER, event_stream
 from kvrelay_gateway.budget import Hold
-from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.errors import ApiError, internal_error
 from kvrelay_gateway.limits import SMALL_BYTES
 from kvrelay_gateway.output.events import Event, Finish
 from kvrelay_gateway.output.reply import Reply
+
+logger = logging.getLogger(__name__)
 
 
 def json_response(body: Any, status: int = 200) -> web.Response:
@@ -55,9 +58,9 @@ async def send_stream(
     waiting: dict[int, list[Event]] = {}
     num_waiting = 0
 
-    def charge() -> None:
+    def charge(unsent_bytes: int = 0) -> None:
         try:
-            hold.resize(unread_bytes() + num_waiting * reply.event_bytes)
+            hold.resize(unsent_bytes + unread_bytes() + num_waiting * reply.event_bytes)
         except ApiError:
             waiting.clear()
             if transport:
@@ -79,6 +82,12 @@ async def send_stream(
         if is_behind or hold.size:
             charge()
 
+    def fail(error: ApiError) -> None:
+        reply.error = error
+        for index, events in waiting.items():
+            write(encoder.chunk(reply, index, events))
+        write(encoder.failure_chunk(reply, error))
+
     async with event_stream(request) as response:
         write = sse.writer(request, response)
         try:
@@ -86,12 +95,13 @@ async def send_stream(
             await encoder.settle(reply)
             write(encoder.closing_chunk(reply))
         except ApiError as error:
-            reply.error = error
-            for index, events in waiting.items():
-                write(encoder.chunk(reply, index, events))
-            write(encoder.failure_chunk(reply, error))
-        finally:
-            sse.flush()
+            fail(error)
+        except Exception:  # the status has been sent, so only an event can tell the client
+            logger.exception("%s: the request failed", reply.id)
+            waiting.clear()
+            fail(internal_error())
+        last = sse.take(request)
         with suppress(ApiError):
-            charge()
+            charge(len(last))
+            await response.write_eof(last)
     return response

@@ -20,29 +20,35 @@ EVENT_STREAM_HEADERS = {
 
 class SseWriter:
     def __init__(self) -> None:
-        self._unsent: list[tuple[asyncio.Transport, bool, list[bytes]]] = []
+        # For each stream, whether it is chunked, and its pieces.
+        self._unsent: dict[asyncio.Transport, tuple[bool, list[bytes]]] = {}
 
     def writer(self, request: web.Request, response: web.StreamResponse) -> Callable[[bytes], None]:
-        """`response` must be prepared, and be written to by other means only after a `flush`."""
+        """`response` must be prepared. Other writes to it must follow a `flush` or a `take`."""
         transport, unsent = request.transport, self._unsent
         if transport is None:
             raise ConnectionResetError
         is_chunked = hdrs.TRANSFER_ENCODING in response.headers  # not in nginx's HTTP/1.0
         pieces: list[bytes] = []
-        stream = transport, is_chunked, pieces
+        stream = is_chunked, pieces
 
         def write(data: bytes) -> None:
             if not pieces:
                 if not unsent:
                     asyncio.get_running_loop().call_soon(self.flush)
-                unsent.append(stream)
+                unsent[transport] = stream
             pieces.append(data)
 
         return write
 
+    def take(self, request: web.Request) -> bytes:
+        """Returns what a stream has yet to send, for the caller to end its response with."""
+        stream = self._unsent.pop(request.transport, None) if request.transport else None
+        return b"".join(stream[1]) if stream else b""
+
     def flush(self) -> None:
         """It never waits: what a slow client has not read stays in its transport."""
-        for transport, is_chunked, pieces in self._unsent:
+        for transport, (is_chunked, pieces) in self._unsent.items():
             data = b"".join(pieces)
             pieces.clear()
             if data and not transport.is_closing():  # an empty chunk would end the response

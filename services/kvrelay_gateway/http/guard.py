@@ -14,7 +14,7 @@ from kvrelay_gateway import limits
 from kvrelay_gateway.apis.sending import json_response
 from kvrelay_gateway.budget import Budget
 from kvrelay_gateway.cluster.metrics import GatewayMetrics
-from kvrelay_gateway.errors import ApiError
+from kvrelay_gateway.errors import ApiError, internal_error
 from kvrelay_gateway.http.connections import Connection
 from kvrelay_gateway.http.cors import Cors
 from kvrelay_gateway.http.keys import Keys
@@ -100,7 +100,7 @@ class Guard:
             raise
         except BaseException:  # a panic in a Rust library is no Exception
             logger.exception("%s: the request failed", record.id)
-            record.error = ApiError(500, "internal error; the gateway's log has the cause")
+            record.error = internal_error()
         record.error.__traceback__ = None  # or the record would keep the frames, and the body
         response = json_response(self._error_body(request, record.error), record.error.status)
         if response.status in (429, 503):
