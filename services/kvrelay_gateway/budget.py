@@ -35,9 +35,8 @@ class Budget:
             raise ApiError(429, f"the server is full: {self._problem}", code="queue_full")
 
     def add(self, tenant: str, amount: int) -> None:
-        self.held[tenant] += amount
-        if not self.held[tenant]:
-            del self.held[tenant]
+        if total := self.held.pop(tenant, 0) + amount:
+            self.held[tenant] = total
 
 
 class Hold:
@@ -49,6 +48,8 @@ class Hold:
 
     def resize(self, size: int) -> None:
         """Raises a 429 if it cannot grow that far."""
+        if size == self.size:
+            return
         if size > max(self.size, self._budget.always_allowed):
             self._budget.check(self._tenant, size - self.size)
         self._budget.add(self._tenant, size - self.size)

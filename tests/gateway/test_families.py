@@ -3,12 +3,12 @@
 import json
 import logging
 import random
-from dataclasses import replace
 from itertools import pairwise
 
 import jsonschema
 import pytest
 from msgspec import convert
+from msgspec.structs import replace
 
 from kvrelay.errors import StartupError
 from kvrelay.grammar import GrammarError

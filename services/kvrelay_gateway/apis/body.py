@@ -56,7 +56,7 @@ def parse_body(
     too_large = f"the body, images aside, is larger than the limit of {limits.MAX_BODY_BYTES} bytes"
     if len(raw) > limits.MAX_BODY_BYTES and raw.count(b",") > limits.MAX_BODY_BYTES // 2:
         raise ApiError(413, too_large)  # known without building its millions of values
-    if raw.count(b"[") + raw.count(b"{") > limits.MAX_BRACKETS:
+    if len(raw) > limits.MAX_BRACKETS and raw.count(b"[") + raw.count(b"{") > limits.MAX_BRACKETS:
         raise ApiError(400, f"the JSON body has more than {limits.MAX_BRACKETS} opening brackets")
     try:
         document = msgspec.json.decode(raw.decode("utf-8-sig"), type=dict[str, Any])
@@ -99,5 +99,5 @@ def convert_fields(document: dict[str, Any], kind: type[B]) -> B:
 
 def pick(kind: type[B], body: Struct, **changes: Any) -> B:
     """Makes a `kind` from those of its fields that `body` has too."""
-    shared = (name for name in kind.__struct_fields__ if hasattr(body, name))
-    return kind(**{name: getattr(body, name) for name in shared} | changes)
+    given = msgspec.structs.asdict(body) | changes
+    return kind(**{name: given[name] for name in kind.__struct_fields__ if name in given})

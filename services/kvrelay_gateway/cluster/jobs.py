@@ -154,7 +154,7 @@ class Cluster:
     def on_updates(self, updates: Updates) -> None:
         """Every token passes through this loop, so it calls as little as it can."""
         now, has_made_room = time.monotonic(), False
-        last_outputs = []
+        last_outputs, num_tokens = [], 0
         for update in updates.updates:
             if (job := self._jobs.get(update.id)) is None:
                 continue
@@ -169,7 +169,7 @@ class Cluster:
             last_outputs.append(job.last_output_at)
             job.last_output_at, job.last_updates[-1] = now, update
             job.drafted_tokens += update.drafted
-            self.metrics.num_generated_tokens += len(update.tokens)
+            num_tokens += len(update.tokens)
             self.dispatcher.on_output(job, update.tokens)
             if job.fruitless_resumes:
                 self._clear_if_fruitful(job)
@@ -177,6 +177,7 @@ class Cluster:
                 self._forget(job)
                 has_made_room = True
             job.listener(update)
+        self.metrics.num_generated_tokens += num_tokens
         for at, streams in groupby(last_outputs):  # most were in the same step last time too
             if at is not None:
                 self.metrics.token_gap.observe(now - at, len(list(streams)))

@@ -143,7 +143,7 @@ def _encode(
             if count > limit:
                 raise too_long("prompt", f"more than {count}", limit)
     # Unlike `encode`, the batch form releases the GIL.
-    return list(tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+    return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
 
 class _ControlTokens:

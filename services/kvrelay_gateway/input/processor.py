@@ -3,14 +3,13 @@
 All of it takes time in proportion to the request, so it must be safe on any thread.
 """
 
-import dataclasses
 import secrets
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
 from hashlib import sha256
 
 import msgspec
 import numpy as np
+from msgspec import Struct
 from msgspec.structs import replace
 
 from kvrelay.config.model import ModelInfo
@@ -43,16 +42,14 @@ TOKEN_BYTES = 10
 ENTRY_BYTES = 120
 
 
-@dataclass(frozen=True)
-class Caller:
+class Caller(Struct, frozen=True):
     served: ServedModel
     api_key: str | None
     tenant: str = ""
     traceparent: str = ""
 
 
-@dataclass(frozen=True, kw_only=True)
-class TextRules:
+class TextRules(Struct, frozen=True, kw_only=True):
     """They say how a choice's tokens become its text."""
 
     stop: tuple[str, ...] = ()
@@ -69,8 +66,7 @@ class TextRules:
     score_from: int | None = None  # the first position of the prompt to report with its logprob
 
 
-@dataclass(frozen=True)
-class ProcessedRequest:
+class ProcessedRequest(Struct, frozen=True):
     """It is an accepted request, without the bulk of its body."""
 
     id: str
@@ -167,7 +163,7 @@ class InputProcessor:
                 for job in self._jobs(request, each, sampling, caller, scope, pin, adapter)
             ],
             params.n,
-            [dataclasses.replace(rules, echo=x.echo, score_from=x.score_from) for x in prompts],
+            [replace(rules, echo=x.echo, score_from=x.score_from) for x in prompts],
             grammar,
             request.encoder_bytes,
         )
@@ -239,7 +235,7 @@ class InputProcessor:
         starts_text = not chat.continue_final_message and (not grammar or grammar.is_lazy)
         is_asked = template_variables(chat).get("thinking")
         is_framed = is_asked or not format.reasoning.is_framed_on_request
-        return grammar, dataclasses.replace(
+        return grammar, replace(
             rules,
             starts_text=starts_text,
             thinking=thinking,

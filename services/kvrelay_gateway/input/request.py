@@ -1,7 +1,6 @@
 """A request in no API's dialect. Each API parses its bodies into this."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -53,8 +52,7 @@ class SamplingParams(Struct, kw_only=True):
     logits_processors: Annotated[tuple[ProcessorRequest, ...], Meta(max_length=8)] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
+class Request(Struct, frozen=True, kw_only=True):
     id: str
     model: str | None
     stream: bool
@@ -74,5 +72,5 @@ class Request:
     continuations: Sequence[str] = ()
     pooling: Pooling | None = None  # asks for each prompt's embedding, in place of a reply
     # The client's own names for the fields that an error may blame, where they are not these.
-    field_names: Mapping[str, str] = field(default_factory=dict)
+    field_names: Mapping[str, str] = {}
     encoder_bytes: int = 0  # that its encoder keeps of the body

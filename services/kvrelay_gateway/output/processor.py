@@ -26,8 +26,7 @@ from kvrelay_gateway.scheduling.job import Job
 
 class OutputProcessor:
     def __init__(self, job: Job, vocabulary: Vocabulary, rules: TextRules) -> None:
-        self.num_tokens = 0
-        self.origins = dict.fromkeys(Origin, 0)
+        self.num_tokens = self.num_forced = self.num_accepted = 0
         self.is_finished = False
         self._job, self._vocabulary, self._rules = job, vocabulary, rules
         self._has_started = False
@@ -58,15 +57,22 @@ class OutputProcessor:
                 events.append(Text(self._rules.echo))
 
         for at, id in enumerate(update.tokens):
-            origin = update.origins[at] if update.origins else Origin.SAMPLED
             self.num_tokens += 1
-            self.origins[origin] += 1
-            token = Token(id, origin=origin)
+            token = Token(id)
+            if update.origins and (origin := update.origins[at]) is not token.origin:
+                token.origin = origin
+                self.num_forced += origin is Origin.FORCED
+                self.num_accepted += origin is Origin.DRAFTED
             if update.logprobs:
                 token.logprob = update.logprobs[at]
                 token.text_offset = len(self._rules.echo or "") + self._text.num_chars
-            if id not in self._unspoken:
-                token.text = self._emit(events, self._text.push(id))
+            if id in self._unspoken:
+                pass
+            elif self._is_parsed:
+                token.text = self._parse(events, self._text.push(id))
+            elif text := self._text.push(id):
+                token.text = text
+                events.append(Text(text))
             events.append(token)
             if self._is_parsed and self._is_cut():
                 return self._finish(events, "stop")
@@ -82,15 +88,8 @@ class OutputProcessor:
         """Says whether the text has ended the reply, of which the worker knows nothing."""
         return self._stops.is_stopped or (self._calls is not None and self._calls.is_full)
 
-    def _emit(self, events: list[Event], text: str) -> str:
-        """Adds the events for a token's text, and returns the part of it that is content."""
-        if self._is_parsed:
-            return self._parse(events, text)
-        if text:
-            events.append(Text(text))
-        return text
-
     def _parse(self, events: list[Event], text: str) -> str:
+        """Adds the events for a token's text, and returns the part of it that is content."""
         thought, answer = self._reasoning.push(text) if self._reasoning else ("", text)
         if self._reasoning and self._reasoning.is_over:
             self._reasoning = None

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, Self
 
-from kvrelay.protocol.messages import Origin, PromptReport, Update
-from kvrelay.tracing import Span
+from kvrelay.protocol.messages import PromptReport, Update
+from kvrelay.tracing import NO_SPAN, Span
 from kvrelay_gateway.cluster.jobs import Cluster
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.formats.vocabulary import Vocabulary
@@ -47,6 +47,7 @@ class Reply:
         self._early: list[tuple[int, Update | ApiError]] = []  # came before there was a consumer
         self._has_heard = asyncio.Event()
         self._ended: asyncio.Future[None] = asyncio.Future()
+        self._final_stats: dict[str, Any] | None = None
 
     def __enter__(self) -> Self:
         for index, job in enumerate(self.jobs):
@@ -58,9 +59,11 @@ class Reply:
         self._cluster.cancel(self.jobs)
         metrics = self._cluster.metrics
         metrics.requests.labels(self._outcome()).inc()
-        metrics.output_tokens.inc(self.usage().completion_tokens)
-        for name, count in self._shortcuts().items():
-            metrics.shortcuts[name].inc(count)
+        metrics.output_tokens.inc(sum(output.num_tokens for output in self._outputs))
+        stats = self.stats()
+        for name, counter in metrics.shortcuts.items():
+            if stats[name]:
+                counter.inc(stats[name])
 
     @property
     def is_finished(self) -> bool:
@@ -106,18 +109,11 @@ class Reply:
         return Usage(prompt, cached, sum(output.num_tokens for output in self._outputs))
 
     def stats(self) -> dict[str, Any]:
-        jobs = self.jobs
-        by_workers = sum(each.preemptions for job in jobs for each in job.last_updates)
-        return {
-            **{f"{name}_ms": round(1000 * (end - start), 2) for name, start, end in self._phases()},
-            "prefill_worker": next(filter(None, (job.prefill_worker for job in jobs)), None),
-            "decode_worker": jobs[0].decode_worker,
-            "transferred_tokens": sum(_report(job).transferred_tokens for job in jobs),
-            "model_steps": max(sum(each.steps for each in job.last_updates) for job in jobs),
-            **self._shortcuts(),
-            "preemptions": by_workers + sum(job.preemptions for job in jobs),
-            "resumes": max(job.resumes for job in jobs),
-        }
+        """Once it has finished they are counted only once, for the client, the log and metrics."""
+        stats = self._final_stats or self._count_stats()
+        if self.is_finished:
+            self._final_stats = stats
+        return stats
 
     def summary(self) -> dict[str, Any]:
         """Returns what the log should say of it, however it has ended."""
@@ -127,7 +123,8 @@ class Reply:
 
     def trace(self, span: Span) -> None:
         """The workers' own spans show the later phases."""
-        span.add_phase(*self._phases()[0])
+        if span is not NO_SPAN:
+            span.add_phase(*self._phases()[0])
 
     def _on_update(self, index: int, update: Update | ApiError) -> None:
         if self._consumer is None:
@@ -169,11 +166,20 @@ class Reply:
             ("decode", first_output, now),
         ]
 
-    def _shortcuts(self) -> dict[str, int]:
+    def _count_stats(self) -> dict[str, Any]:
+        jobs, outputs = self.jobs, self._outputs
+        by_workers = sum(each.preemptions for job in jobs for each in job.last_updates)
         return {
-            "forced_tokens": sum(output.origins[Origin.FORCED] for output in self._outputs),
-            "drafted_tokens": sum(job.drafted_tokens for job in self.jobs),
-            "accepted_tokens": sum(output.origins[Origin.DRAFTED] for output in self._outputs),
+            **{f"{name}_ms": round(1000 * (end - start), 2) for name, start, end in self._phases()},
+            "prefill_worker": next(filter(None, (job.prefill_worker for job in jobs)), None),
+            "decode_worker": jobs[0].decode_worker,
+            "transferred_tokens": sum(_report(job).transferred_tokens for job in jobs),
+            "model_steps": max(sum(each.steps for each in job.last_updates) for job in jobs),
+            "forced_tokens": sum(output.num_forced for output in outputs),
+            "drafted_tokens": sum(job.drafted_tokens for job in jobs),
+            "accepted_tokens": sum(output.num_accepted for output in outputs),
+            "preemptions": by_workers + sum(job.preemptions for job in jobs),
+            "resumes": max(job.resumes for job in jobs),
         }
 
 
