@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as LocalServer
 
-from kvrelay_gateway.apis.sse import SseWriter, event_stream
+from kvrelay_gateway.apis.sse import SseStream, SseWriter, event_stream
 
 LARGE = b"x" * 2**23  # more than the sockets hold
 
@@ -19,7 +19,7 @@ async def test_each_stream_gets_its_own_events_in_order_and_a_slow_one_delays_no
     async def handle(request):
         name = request.match_info["name"].encode()
         async with event_stream(request) as response:
-            write = outbox.writer(request, response)
+            write = SseStream(outbox, request, response).write
             write(name + b" first\n")
             await has_read.wait()
             write(LARGE if name == b"slow" else b"second ")

@@ -10,7 +10,7 @@ import msgspec
 from aiohttp import web
 
 from kvrelay_gateway.apis.base import Encoder
-from kvrelay_gateway.apis.sse import SSE_WRITER, event_stream
+from kvrelay_gateway.apis.sse import SSE_WRITER, SseStream, event_stream
 from kvrelay_gateway.budget import Hold
 from kvrelay_gateway.errors import ApiError, internal_error
 from kvrelay_gateway.limits import SMALL_BYTES
@@ -53,7 +53,7 @@ async def send_stream(
     `hold` covers those, and what is unread. If it cannot grow, the connection is closed, since the
     client would not get to read an error.
     """
-    sse, transport = request.app[SSE_WRITER], request.transport
+    transport = request.transport
     unread_bytes = transport.get_write_buffer_size if transport else int
     waiting: dict[int, list[Event]] = {}
     num_waiting = 0
@@ -78,29 +78,29 @@ async def send_stream(
             waiting[index] = events
             num_waiting += len(events)
         else:
-            write(encoder.chunk(reply, index, events))
+            stream.write(encoder.chunk(reply, index, events))
         if is_behind or hold.size:
             charge()
 
     def fail(error: ApiError) -> None:
         reply.error = error
         for index, events in waiting.items():
-            write(encoder.chunk(reply, index, events))
-        write(encoder.failure_chunk(reply, error))
+            stream.write(encoder.chunk(reply, index, events))
+        stream.write(encoder.failure_chunk(reply, error))
 
     async with event_stream(request) as response:
-        write = sse.writer(request, response)
+        stream = SseStream(request.app[SSE_WRITER], request, response)
         try:
             await reply.consume(send)
             await encoder.settle(reply)
-            write(encoder.closing_chunk(reply))
+            stream.write(encoder.closing_chunk(reply))
         except ApiError as error:
             fail(error)
         except Exception:  # the status has been sent, so only an event can tell the client
             logger.exception("%s: the request failed", reply.id)
             waiting.clear()
             fail(internal_error())
-        last = sse.take(request)
+        last = stream.take()
         with suppress(ApiError):
             charge(len(last))
             await response.write_eof(last)

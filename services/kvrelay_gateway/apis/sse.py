@@ -6,7 +6,7 @@ of one stream share a write, which is how a gateway that has fallen behind catch
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from aiohttp import HttpVersion11, hdrs, web
@@ -20,40 +20,43 @@ EVENT_STREAM_HEADERS = {
 
 class SseWriter:
     def __init__(self) -> None:
-        # For each stream, whether it is chunked, and its pieces.
-        self._unsent: dict[asyncio.Transport, tuple[bool, list[bytes]]] = {}
-
-    def writer(self, request: web.Request, response: web.StreamResponse) -> Callable[[bytes], None]:
-        """`response` must be prepared. Other writes to it must follow a `flush` or a `take`."""
-        transport, unsent = request.transport, self._unsent
-        if transport is None:
-            raise ConnectionResetError
-        is_chunked = hdrs.TRANSFER_ENCODING in response.headers  # not in nginx's HTTP/1.0
-        pieces: list[bytes] = []
-        stream = is_chunked, pieces
-
-        def write(data: bytes) -> None:
-            if not pieces:
-                if not unsent:
-                    asyncio.get_running_loop().call_soon(self.flush)
-                unsent[transport] = stream
-            pieces.append(data)
-
-        return write
-
-    def take(self, request: web.Request) -> bytes:
-        """Returns what a stream has yet to send, for the caller to end its response with."""
-        stream = self._unsent.pop(request.transport, None) if request.transport else None
-        return b"".join(stream[1]) if stream else b""
+        self.unsent: list[SseStream] = []
 
     def flush(self) -> None:
         """It never waits: what a slow client has not read stays in its transport."""
-        for transport, (is_chunked, pieces) in self._unsent.items():
-            data = b"".join(pieces)
-            pieces.clear()
+        for stream in self.unsent:
+            data, transport = stream.take(), stream.transport
             if data and not transport.is_closing():  # an empty chunk would end the response
-                transport.write(b"%x\r\n%b\r\n" % (len(data), data) if is_chunked else data)
-        self._unsent.clear()
+                transport.write(b"%x\r\n%b\r\n" % (len(data), data) if stream.is_chunked else data)
+        self.unsent.clear()
+
+
+class SseStream:
+    __slots__ = "_pieces", "_writer", "is_chunked", "transport"
+
+    def __init__(
+        self, writer: SseWriter, request: web.Request, response: web.StreamResponse
+    ) -> None:
+        """`response` must be prepared. Other writes to it must follow a `flush` or a `take`."""
+        if request.transport is None:
+            raise ConnectionResetError
+        self.transport = request.transport
+        self.is_chunked = hdrs.TRANSFER_ENCODING in response.headers  # not in nginx's HTTP/1.0
+        self._writer = writer
+        self._pieces: list[bytes] = []
+
+    def write(self, data: bytes) -> None:
+        if not self._pieces:
+            if not self._writer.unsent:
+                asyncio.get_running_loop().call_soon(self._writer.flush)
+            self._writer.unsent.append(self)
+        self._pieces.append(data)
+
+    def take(self) -> bytes:
+        """Returns what has yet to be sent, which the caller must then send."""
+        data = b"".join(self._pieces)
+        self._pieces.clear()
+        return data
 
 
 SSE_WRITER = web.AppKey("sse_writer", SseWriter)

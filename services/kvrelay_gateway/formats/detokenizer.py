@@ -27,9 +27,10 @@ class Detokenizer:
         """Returns the characters that this token completes."""
         if token in self._skipped:
             return ""
-        data = self._partial + self._vocabulary.bytes_of(token, self._starts_text)
-        text, used = codecs.utf_8_decode(data, "replace", False)
-        self._partial, self._starts_text = data[used:], False
+        if self._partial or self._starts_text or (text := self._vocabulary.text_of(token)) is None:
+            data = self._partial + self._vocabulary.bytes_of(token, self._starts_text)
+            text, used = codecs.utf_8_decode(data, "replace", False)
+            self._partial, self._starts_text = data[used:], False
         self.num_chars += len(text)
         return text
 

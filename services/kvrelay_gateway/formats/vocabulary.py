@@ -26,14 +26,20 @@ class Vocabulary:
         plain = (id for id in range(tokenizer.get_vocab_size()) if tokenizer.decode([id]).isalnum())
         self._anchor = list(islice(plain, 1))
         self.bytes_of = cache(self._bytes_of)
+        self.text_of = cache(self._text_of)
 
     def label(self, token: int) -> str:
         """Names a token for logprobs: as at OpenAI, by its bytes if they are not whole text."""
-        data = self.bytes_of(token)
+        if (text := self.text_of(token)) is None:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes_of(token))
+        return text or f"token_id:{token}"
+
+    def _text_of(self, token: int) -> str | None:
+        """Returns its text after another token, or None if it holds part of a character."""
         try:
-            return data.decode() or f"token_id:{token}"
+            return self._bytes_of(token).decode()
         except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+            return None
 
     def _bytes_of(self, token: int, starts_text: bool = False) -> bytes:
         """SentencePiece decoders drop the space that starts a text, so the place matters."""

@@ -4,6 +4,7 @@ import logging
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from aiohttp import web
@@ -26,7 +27,6 @@ class RequestRecord:
     method: str
     route: str
     client_id: str = ""
-    id: str = field(default_factory=lambda: new_request_id("req"))
     identity: Identity = field(default_factory=Identity)
     status: int = CLIENT_LEFT
     error: ApiError | None = None
@@ -34,6 +34,11 @@ class RequestRecord:
     span: Span = NO_SPAN
     holds: ExitStack = field(default_factory=ExitStack)  # on budgets, until the response is sent
     started_at: float = field(default_factory=time.monotonic)
+
+    @cached_property
+    def id(self) -> str:
+        """A request that generates replaces it with its reply's."""
+        return new_request_id("req")
 
     @classmethod
     def of(cls, request: web.Request) -> "RequestRecord":

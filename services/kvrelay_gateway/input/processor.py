@@ -3,6 +3,7 @@
 All of it takes time in proportion to the request, so it must be safe on any thread.
 """
 
+import random
 import secrets
 from collections.abc import Collection, Iterator
 from hashlib import sha256
@@ -306,7 +307,7 @@ class InputProcessor:
 
 def _seeds(params: SamplingParams) -> Iterator[int]:
     """Yields one for each choice of a prompt. Every job has one, so that it can be resumed."""
-    seed = secrets.randbits(64) if params.seed is None else params.seed
+    seed = random.getrandbits(64) if params.seed is None else params.seed
     for choice in range(params.n):
         yield int.from_bytes(sha256(f"{seed}/{choice}".encode()).digest()[:8])
 

@@ -1,6 +1,6 @@
 """Prompts as clients give them (text, token ids or messages), as checked token ids."""
 
-import struct
+from array import array
 from collections.abc import Collection, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from kvrelay.config.model import ModelInfo
-from kvrelay.kvcache.hashing import Tokens, common_length, token_array
+from kvrelay.kvcache.hashing import Tokens, common_length
 from kvrelay.protocol.images import Images
 from kvrelay_gateway import limits
 from kvrelay_gateway.errors import bad_field, too_long
@@ -45,15 +45,16 @@ def split_prompts(given: str | list[Any], field: str = "prompt") -> list[str | l
 
 def check_token_ids(field: str, tokens: Collection[int], vocab_size: int) -> None:
     if tokens:
-        _pack_checked(field, tokens, vocab_size)
+        _pack_checked(field, list(tokens), vocab_size)
 
 
-def _pack_checked(field: str, tokens: Collection[int], vocab_size: int) -> Tokens:
+def _pack_checked(field: str, tokens: list[int], vocab_size: int) -> Tokens:
     """Raises TypeError if some are not numbers."""
-    with suppress(struct.error):  # from an id that is huge, or no number
-        # As unsigned, a negative id is too large.
-        if np.frombuffer(packed := token_array(tokens), np.uint32).max() < vocab_size:
-            return packed
+    with suppress(OverflowError):  # from an id that is negative, or huge
+        unsigned = array("I")
+        unsigned.fromlist(tokens)  # is faster than the constructor
+        if np.asarray(unsigned).max() < vocab_size:
+            return array("i", unsigned.tobytes())
     token = min(tokens) if min(tokens) < 0 else max(tokens)
     raise bad_field(field, f"token id {token} is not in 0 to {vocab_size - 1}")
 

@@ -39,12 +39,13 @@ def is_light(raw: bytes) -> bool:
 
 
 class BodyReaders:
-    """No tenant has more work with its threads than they can run, so another's is soon begun."""
+    """A tenant may hand its threads only `places` bodies at once, so another's is soon begun."""
 
-    def __init__(self, name: str, threads: int) -> None:
+    def __init__(self, name: str, threads: int, places: int | None = None) -> None:
+        places = places or threads
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix=name)
         # Locks and semaphores serve their waiters in order.
-        self._places = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(threads))
+        self._places = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(places))
         self._turns = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     async def run(self, work: Callable[[], T], tenant: str = "") -> T:
@@ -62,8 +63,10 @@ class BodyReaders:
 
     async def run_here(self, work: Callable[[], T], tenant: str = "") -> T:
         """Runs work that takes less time than handing it to a thread would."""
+        must_wait = self._turns[tenant].locked()
         async with self._turns[tenant]:
-            await asyncio.sleep(0)  # so that the streams get a turn between the bodies of a burst
+            if not must_wait:  # either way, the streams get a turn between the bodies of a burst
+                await asyncio.sleep(0)
             return work()
 
 
@@ -80,7 +83,8 @@ class BodyQueue:
             Budget(total, f"it is reading {total} bytes of bodies", limits.SMALL_BYTES)
             for total in (limits.MAX_LARGE_BODIES * self._max_bytes, limits.MAX_ORDINARY_BODY_BYTES)
         )
-        self._small = BodyReaders("input", TEXT_THREADS)
+        # With a body waiting for each, no thread is idle until the event loop brings it the next.
+        self._small = BodyReaders("input", TEXT_THREADS, places=2 * TEXT_THREADS)
         self._large = BodyReaders("large-input", 1)
         self._with_images = BodyReaders("image-input", IMAGE_THREADS)
 
@@ -119,7 +123,7 @@ async def _read_body(request: web.Request, most_bytes: int, hold: Hold) -> bytes
     hold.resize(request.content_length or 0)
     body = bytearray()
     try:
-        async with asyncio.timeout(limits.BODY_SECONDS):
+        async with asyncio.timeout(None if request.content.is_eof() else limits.BODY_SECONDS):
             while piece := await request.content.readany():
                 body += piece
                 if len(body) > most_bytes:

@@ -14,7 +14,7 @@ from kvrelay_gateway.formats.vocabulary import Vocabulary
 from kvrelay_gateway.input.processor import ENTRY_BYTES, ProcessedRequest
 from kvrelay_gateway.output.events import Event
 from kvrelay_gateway.output.processor import OutputProcessor
-from kvrelay_gateway.scheduling.job import Job
+from kvrelay_gateway.scheduling.job import Job, ignore_update
 
 # It is given a choice's index, and that choice's latest events.
 Consumer = Callable[[int, list[Event]], None]
@@ -57,6 +57,8 @@ class Reply:
 
     def __exit__(self, *_: object) -> None:
         self._cluster.cancel(self.jobs)
+        for job in self.jobs:  # a cycle would keep the prompts after their budget was given back
+            job.listener = ignore_update
         metrics = self._cluster.metrics
         metrics.requests.labels(self._outcome()).inc()
         metrics.output_tokens.inc(sum(output.num_tokens for output in self._outputs))

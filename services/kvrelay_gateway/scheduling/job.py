@@ -29,6 +29,10 @@ LOOKAHEAD_TOKENS = 128
 _ids = itertools.count()
 
 
+def ignore_update(_: Update | ApiError) -> None:
+    """It is the listener of a job that belongs to no reply."""
+
+
 class JobState(Enum):
     """The dispatcher moves a job through these."""
 
@@ -69,7 +73,7 @@ class Job:
     branches: tuple[int, ...] | None = None
     id: int = field(default_factory=lambda: next(_ids))
     request_id: str = ""
-    listener: Callable[[Update | ApiError], None] = lambda _: None
+    listener: Callable[[Update | ApiError], None] = ignore_update
 
     state: JobState = JobState.IDLE
     output: list[int] = field(default_factory=list)
