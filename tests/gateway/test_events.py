@@ -91,7 +91,7 @@ async def test_a_client_that_does_not_read_gets_its_events_in_fewer_chunks():
     steps, has_ended = 400, asyncio.Event()
 
     class LongReply:
-        event_bytes = 1
+        event_bytes, is_finished = 1, True
 
         async def consume(self, send):
             for step in range(steps):

@@ -74,7 +74,9 @@ async def send_stream(
             waiting[index] += events
             events = waiting.pop(index)
         is_behind = unread_bytes() > SMALL_BYTES
-        if is_behind and type(events[-1]) is not Finish:
+        # The reply's last events wait too, to share a write with the end of the response.
+        must_wait = reply.is_finished if type(events[-1]) is Finish else is_behind
+        if must_wait:
             waiting[index] = events
             num_waiting += len(events)
         else:
@@ -82,16 +84,23 @@ async def send_stream(
         if is_behind or hold.size:
             charge()
 
-    def fail(error: ApiError) -> None:
-        reply.error = error
+    def send_waiting() -> None:
+        nonlocal num_waiting
         for index, events in waiting.items():
             stream.write(encoder.chunk(reply, index, events))
+        waiting.clear()
+        num_waiting = 0
+
+    def fail(error: ApiError) -> None:
+        reply.error = error
+        send_waiting()
         stream.write(encoder.failure_chunk(reply, error))
 
     async with event_stream(request) as response:
         stream = SseStream(request.app[SSE_WRITER], request, response)
         try:
             await reply.consume(send)
+            send_waiting()
             await encoder.settle(reply)
             stream.write(encoder.closing_chunk(reply))
         except ApiError as error:

@@ -10,6 +10,7 @@ sender -> receiver     Pages, within Stripe or FrameReady; TileRows; Computing; 
 """
 
 from enum import IntEnum
+from functools import cached_property
 from hashlib import sha256
 from typing import Annotated, Literal
 
@@ -35,7 +36,7 @@ Index = Annotated[int, Meta(ge=0, le=2**31 - 1)]
 Peer = bytes | str
 
 
-class Fingerprint(Struct, frozen=True):
+class Fingerprint(Struct, frozen=True, dict=True):
     """A fingerprint is all that must be equal for two workers' pages to be interchangeable."""
 
     weights: str
@@ -46,7 +47,7 @@ class Fingerprint(Struct, frozen=True):
     version: str = ""  # the operator's label for the weights
     mtp: bool = False  # its pages hold the MTP layer's KV too
 
-    @property
+    @cached_property
     def name(self) -> str:
         """It is what replies call `system_fingerprint`."""
         return f"{self.version or 'fp'}-{sha256(_encoder.encode(self)).hexdigest()[:12]}"
