@@ -38,6 +38,19 @@ async def test_a_body_that_fails_or_whose_client_leaves_holds_up_no_other():
     assert (last.result(), ran) == ("last", [])
 
 
+async def test_a_tenants_flood_keeps_only_its_places_ahead_of_anothers_body():
+    readers, may_begin, ran = BodyReaders("test", 1, places=2), threading.Event(), []
+
+    def read(tenant):
+        return readers.run_unordered(lambda: may_begin.wait(30) and ran.append(tenant), tenant)
+
+    tasks = asyncio.gather(*map(read, ["flood"] * 5 + ["other"]))
+    await asyncio.sleep(0)
+    may_begin.set()
+    await tasks
+    assert ran.index("other") == 2
+
+
 async def test_the_loop_turns_between_the_light_bodies_of_a_burst():
     readers, events = BodyReaders("test", 1), []
 

@@ -307,9 +307,11 @@ class InputProcessor:
 
 def _seeds(params: SamplingParams) -> Iterator[int]:
     """Yields one for each choice of a prompt. Every job has one, so that it can be resumed."""
-    seed = random.getrandbits(64) if params.seed is None else params.seed
     for choice in range(params.n):
-        yield int.from_bytes(sha256(f"{seed}/{choice}".encode()).digest()[:8])
+        if params.seed is None:
+            yield random.getrandbits(64)
+        else:
+            yield int.from_bytes(sha256(f"{params.seed}/{choice}".encode()).digest()[:8])
 
 
 def _built_in(name: str, **arguments: object) -> ProcessorCall:

@@ -182,8 +182,10 @@ class Dispatcher:
         return self.tenants[job.tenant]
 
     def _neediest(self, room: Room, passed: Collection[Tenant]) -> Tenant | None:
-        waiting = (x for x in self.tenants.values() if x.num_waiting and x not in passed)
-        return min(waiting, key=lambda each: (each.share(room), each.last_turn), default=None)
+        waiting = [x for x in self.tenants.values() if x.num_waiting and x not in passed]
+        if len(waiting) > 1:
+            return min(waiting, key=lambda each: (each.share(room), each.last_turn))
+        return waiting[0] if waiting else None
 
     def _first_route(self, job: Job, versions: Collection[Version]) -> Route | None:
         return next(filter(None, (self.route(job, *each) for each in versions)), None)
