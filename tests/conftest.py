@@ -1,5 +1,6 @@
 import os
 import re
+from dataclasses import replace
 
 # Models are tiny and tests run side by side, so more threads would only spin against each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -66,8 +67,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a real GPU")
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
-    if item.get_closest_marker("interpreter") and HAS_GPU:
-        pytest.skip("Triton compiles here; hide the GPU to run its interpreter")
+    if item.get_closest_marker("interpreter"):
+        if HAS_GPU:
+            pytest.skip("Triton compiles here; hide the GPU to run its interpreter")
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        # These checks take a quarter of its time, and it drops their results unless it debugs.
+        builder.options = replace(builder.options, sanitize_overflow=False)
 
 
 @pytest.fixture(autouse=True)

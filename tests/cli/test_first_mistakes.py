@@ -198,6 +198,7 @@ def test_a_url_with_a_wrong_path(command):
         check_forked([command, "--url", f"{server.url}/v2"], error)
 
 
+@pytest.mark.slow
 def test_a_model_with_no_chat_template_still_completes_and_says_how(folder):
     (folder / "chat_template.jinja").unlink()
     error = (

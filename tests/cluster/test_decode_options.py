@@ -28,6 +28,7 @@ class Faulty(LogitsProcessor, frozen=True):
             raise KeyError(context.tokenizer.decode(list(context.prompt)))
 
 
+@pytest.mark.slow
 def test_one_schema_with_hand_off_jump_forward_and_speculation_each_on_and_off(cluster):
     gateway, prefill, outputs = cluster.gateway(), cluster.prefill(), []
     for hands_off, jumps, drafts in itertools.product([False, True], repeat=3):

@@ -67,7 +67,9 @@ def test_streams_go_on_while_a_prefill_worker_is_stopped_in_mid_transfer(llama):
         assert tokens_of(reply.result()) == llama.greedy(tokens, 4)
 
 
-@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize(
+    "signum", [pytest.param(signal.SIGKILL, marks=pytest.mark.slow), signal.SIGSTOP]
+)
 def test_a_sampled_stream_resumes_on_another_decode_worker(llama, signum):
     with Cluster(llama.folder, **IMPATIENT) as cluster:
         gateway, prefill = cluster.gateway(), cluster.prefill()
@@ -95,6 +97,7 @@ def test_a_sampled_stream_resumes_on_another_decode_worker(llama, signum):
         gateway.wait_until_idle()
 
 
+@pytest.mark.slow
 def test_streams_are_held_for_the_only_decode_worker_and_fail_if_it_never_returns(cluster, llama):
     gateway = cluster.gateway("--resume-timeout-seconds", 5)
     decode = cluster.decode("--peer-port", port := free_port(), fault="dawdles")

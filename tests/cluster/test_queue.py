@@ -118,6 +118,7 @@ async def test_past_the_bound_nothing_overtakes_a_cold_request(bounded):
     assert order == list(requests)
 
 
+@pytest.mark.slow
 async def test_steady_hot_traffic_does_not_starve_a_cold_request(bounded):
     hot = prompt(64, "steady")
     bounded.complete(hot, 1)

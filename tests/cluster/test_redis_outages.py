@@ -51,7 +51,10 @@ def roll_back(redis):
     redis.start()
 
 
-@pytest.mark.parametrize("outage", [kill, pause, flush, evict, roll_back])
+@pytest.mark.parametrize(
+    "outage",
+    [kill, pause, *(pytest.param(x, marks=pytest.mark.slow) for x in (flush, evict, roll_back))],
+)
 def test_serving_goes_on_and_the_index_rebuilds(started_without_redis, llama, outage):
     cluster, gateway, workers = started_without_redis
     prompts = [prompt(100, f"{outage.__name__}{index}") for index in range(4)]

@@ -62,6 +62,7 @@ def test_each_family_on_two_ranks(tiny, family):
         assert reply["stats"]["transferred_tokens"] == 144
 
 
+@pytest.mark.slow
 def test_ranks_die_as_one_and_the_stream_resumes(tiny):
     model = tiny("llama3")
     with Cluster(model.folder) as cluster:

@@ -90,7 +90,7 @@ def test_every_output_is_valid_and_the_same_with_jump_forward_on_and_off(pairs, 
 
 @pytest.mark.parametrize("speculative", [None, "ngram", "draft"])
 @pytest.mark.parametrize("jumps", [False, True])
-@pytest.mark.parametrize("overlap_scheduling", [False, True])
+@pytest.mark.parametrize("overlap_scheduling", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_any_mix_of_requests_gives_its_plain_tokens(
     pairs, tiny, llama, eager, speculative, jumps, overlap_scheduling
 ):

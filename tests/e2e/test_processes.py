@@ -89,6 +89,7 @@ def test_keys_are_required_and_each_has_its_own_cache(server):
     assert list(map(cached_tokens, replies)) == [0, 32, 0]
 
 
+@pytest.mark.slow
 def test_a_stream_survives_its_decode_worker(server):
     expected = tokens_of(server.complete(prompt(200), 1500, **SAMPLED))
     stream = server.stream(prompt(200), 1500, **SAMPLED)

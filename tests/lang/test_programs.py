@@ -326,6 +326,7 @@ def test_cancelling_a_program_frees_the_server(client):
 
 
 @pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.slow
 def test_a_large_batch_is_in_order_with_bounded_threads_and_memory(is_async, capsys):
     threads, alive = [], weakref.WeakSet()
 
@@ -352,6 +353,7 @@ def test_a_large_batch_is_in_order_with_bounded_threads_and_memory(is_async, cap
     assert most_states <= 4 * 100 + 10
 
 
+@pytest.mark.slow
 def test_the_import_loads_no_torch_and_a_runtime_ends_with_its_program(llama):
     program = f"""
 import os, sys, kvrelay

@@ -96,6 +96,7 @@ async def test_the_lease_of_a_worker_that_died_runs_out(world, monkeypatch):
 
 
 @only_redis
+@pytest.mark.slow
 async def test_both_sides_stop_whenever_they_are_cancelled(world):
     for turns in range(60):
         members = world.worker("w"), world.gateway()
