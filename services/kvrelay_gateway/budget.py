@@ -35,8 +35,9 @@ class Budget:
             raise ApiError(429, f"the server is full: {self._problem}", code="queue_full")
 
     def add(self, tenant: str, amount: int) -> None:
-        if total := self.held.pop(tenant, 0) + amount:
-            self.held[tenant] = total
+        self.held[tenant] += amount
+        if not self.held[tenant]:
+            del self.held[tenant]
 
 
 class Hold:

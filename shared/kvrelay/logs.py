@@ -11,7 +11,6 @@ from kvrelay.options import LogFormat, LogLevel
 _PACKAGES = "kvrelay", "kvrelay_cli", "kvrelay_decode", "kvrelay_gateway", "kvrelay_prefill"
 _HANDLER = logging.StreamHandler()  # it is set up again once the flags have been read
 _PLAIN_VALUE = re.compile(r"[\w./{}:@+-]+", re.ASCII)
-_NUMBER = int, float
 
 
 def with_fields(**fields: object) -> dict[str, Any]:
@@ -33,11 +32,9 @@ class Formatter(logging.Formatter):
             head = {"time": at, "level": record.levelname, "service": self._service}
             tail = {"traceback": traceback} if traceback else {}
             return json.dumps(head | {"message": message} | fields | tail)
-        pairs = [
-            f"{name}={value if isinstance(value, _NUMBER) else _quoted(value)}"
-            for name, value in fields.items()
-            if name != "request_id"
-        ]
+        pairs = (
+            f"{name}={_quoted(value)}" for name, value in fields.items() if name != "request_id"
+        )
         line = " ".join(
             [at, f"{record.levelname:7}", f"{self._service:9}", _escaped(message), *pairs]
         )

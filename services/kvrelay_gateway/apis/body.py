@@ -99,5 +99,5 @@ def convert_fields(document: dict[str, Any], kind: type[B]) -> B:
 
 def pick(kind: type[B], body: Struct, **changes: Any) -> B:
     """Makes a `kind` from those of its fields that `body` has too."""
-    given = msgspec.structs.asdict(body) | changes
-    return kind(**{name: given[name] for name in kind.__struct_fields__ if name in given})
+    given = msgspec.structs.asdict(body)
+    return kind(**{name: given[name] for name in kind.__struct_fields__ if name in given} | changes)

@@ -37,7 +37,7 @@ class Vocabulary:
     def _text_of(self, token: int) -> str | None:
         """Returns its text after another token, or None if it holds part of a character."""
         try:
-            return self._bytes_of(token).decode()
+            return self.bytes_of(token).decode()
         except UnicodeDecodeError:
             return None
 

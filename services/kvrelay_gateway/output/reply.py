@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 from kvrelay.protocol.messages import PromptReport, Update
-from kvrelay.tracing import NO_SPAN, Span
+from kvrelay.tracing import Span
 from kvrelay_gateway.cluster.jobs import Cluster
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.formats.vocabulary import Vocabulary
@@ -61,7 +61,7 @@ class Reply:
             job.listener = ignore_update
         metrics = self._cluster.metrics
         metrics.requests.labels(self._outcome()).inc()
-        metrics.output_tokens.inc(sum(output.num_tokens for output in self._outputs))
+        metrics.output_tokens.inc(self.usage().completion_tokens)
         stats = self.stats()
         for name, counter in metrics.shortcuts.items():
             if stats[name]:
@@ -125,8 +125,7 @@ class Reply:
 
     def trace(self, span: Span) -> None:
         """The workers' own spans show the later phases."""
-        if span is not NO_SPAN:
-            span.add_phase(*self._phases()[0])
+        span.add_phase(*self._phases()[0])
 
     def _on_update(self, index: int, update: Update | ApiError) -> None:
         if self._consumer is None:

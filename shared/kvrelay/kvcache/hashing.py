@@ -24,8 +24,8 @@ Tokens: TypeAlias = "array[int]"
 
 def token_array(tokens: Iterable[int]) -> Tokens:
     """It is built through `struct`, which converts a long list three times as fast as `array`."""
-    listed = tuple(tokens)
-    return array("i", struct.Struct(f"{len(listed)}i").pack(*listed))
+    listed = list(tokens)
+    return array("i", struct.pack(f"{len(listed)}i", *listed))
 
 
 def root_hash(fingerprint: Fingerprint, *scope: str | bytes | None) -> bytes:

@@ -6,7 +6,7 @@ held to the end in case the request has to resume elsewhere.
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 
 from kvrelay.protocol.images import tiles_of, with_pixels
 from kvrelay_gateway.budget import Budget
@@ -26,12 +26,9 @@ class ImageMemory:
     def held_bytes(self) -> int:
         return self._budget.held.total()
 
-    def holding_tiles(self, jobs: Sequence[Job]) -> AbstractContextManager[None]:
-        """At the end the jobs lose their pixels, which need not wait for the garbage collector."""
-        return self._holding_tiles(jobs) if any(job.images for job in jobs) else nullcontext()
-
     @contextmanager
-    def _holding_tiles(self, jobs: Sequence[Job]) -> Iterator[None]:
+    def holding_tiles(self, jobs: Sequence[Job]) -> Iterator[None]:
+        """At the end the jobs lose their pixels, which need not wait for the garbage collector."""
         by_prompt = {id(job.images): job.images for job in jobs if job.images}
         try:
             pixels = [tile.pixels for each in by_prompt.values() for tile in tiles_of(each)]
