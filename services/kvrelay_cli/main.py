@@ -8,7 +8,6 @@ import signal
 import sys
 from pathlib import Path
 
-from huggingface_hub.utils.tqdm import disable_progress_bars
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -40,7 +39,6 @@ from kvrelay_cli.commands.bench.plot import plot
 from kvrelay_cli.commands.bench.workloads import WORKLOADS_HELP
 from kvrelay_cli.commands.chat import ChatOptions, chat
 from kvrelay_cli.commands.check.command import CheckOptions, check
-from kvrelay_cli.commands.roles import run_gateway_role, run_worker_role
 from kvrelay_cli.commands.secret import write_secret
 from kvrelay_cli.commands.serve import serve
 from kvrelay_cli.flags import O, add_flags, is_given, read_options, switch_names
@@ -175,6 +173,8 @@ def _start_service(words: list[str]) -> argparse.Namespace:
         "kvrelay" if args.command == "serve" else args.command, logs.log_level, logs.log_format
     )
     if logs.log_format == "json":
+        from huggingface_hub.utils.tqdm import disable_progress_bars
+
         disable_progress_bars()
     for note in args.notes:
         logger.warning("%s", note)
@@ -225,10 +225,14 @@ def _run_command(args: argparse.Namespace) -> None:
                 read(DecodeOptions),
             )
         case "gateway":
+            from kvrelay_cli.commands.roles import run_gateway_role  # Only roles load Redis.
+
             run_gateway_role(
                 args.model, read(JoinOptions), read(ClusterOptions), read(GatewayOptions)
             )
         case role:
+            from kvrelay_cli.commands.roles import run_worker_role
+
             run_worker_role(
                 role,
                 args.model,

@@ -4,15 +4,6 @@ import logging
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import (
-    GatedRepoError,
-    HFValidationError,
-    LocalEntryNotFoundError,
-    RepositoryNotFoundError,
-    RevisionNotFoundError,
-)
-
 from kvrelay.errors import StartupError
 
 logger = logging.getLogger(__name__)
@@ -51,6 +42,16 @@ def fetch_adapter(adapter: str) -> Path:
 def _download(
     model: str, revision: str | None, what: str, wanted: list[str], needed: list[str]
 ) -> Path:
+    # Every process imports this module, and few download. The hub's client is slow to import.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import (
+        GatedRepoError,
+        HFValidationError,
+        LocalEntryNotFoundError,
+        RepositoryNotFoundError,
+        RevisionNotFoundError,
+    )
+
     # sentence-transformers numbers its subfolders. Any others hold copies in other formats.
     download = partial(snapshot_download, model, revision=revision, ignore_patterns=["[!0-9]*/*"])
     logger.info("downloading the %s of %s, if not cached", what, model)
