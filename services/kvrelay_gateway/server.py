@@ -17,7 +17,7 @@ from kvrelay.errors import StartupError
 from kvrelay.heap import end_loading
 from kvrelay.net.addresses import join_address
 from kvrelay.tracing import make_tracer
-from kvrelay_gateway.apis.openai.responses.store import MemoryStore, RedisStore, ResponseStore
+from kvrelay_gateway.apis.openai.responses.store import MemoryStore, ResponseStore
 from kvrelay_gateway.app import App
 from kvrelay_gateway.cluster.jobs import Cluster
 from kvrelay_gateway.errors import ApiError
@@ -102,4 +102,6 @@ def _response_store(spec: GatewaySpec) -> ResponseStore:
         return MemoryStore(spec.options)
     if not spec.redis_url:
         raise StartupError("--response-store redis is for `kvrelay gateway`; `serve` has no Redis")
+    from kvrelay_gateway.apis.openai.responses.redis_store import RedisStore  # It loads Redis.
+
     return RedisStore(spec.redis_url, spec.credentials, spec.options)

@@ -130,7 +130,12 @@ GATED = "maker/gated", "maker/gated is gated: accept its terms .*, then set HF_T
 
 @pytest.mark.parametrize(
     ("command", "mistake"),
-    [("serve", UNKNOWN), ("serve", GATED), ("gateway", GATED), ("decode", UNKNOWN)],
+    [
+        ("serve", UNKNOWN),
+        ("gateway", GATED),
+        pytest.param("serve", GATED, marks=pytest.mark.slow),
+        pytest.param("decode", UNKNOWN, marks=pytest.mark.slow),
+    ],
 )
 def test_an_unknown_or_gated_model(start, command, mistake, hub, tmp_path):
     model, error = mistake

@@ -143,6 +143,7 @@ async def test_the_playground_tints_drafts_stops_and_explains_mistakes(page, sta
     assert gateway.metrics()["kvrelay_requests_total", "cancelled"] == 1
 
 
+@pytest.mark.slow
 async def test_a_key_a_proxy_a_phone_and_a_restart(page, start_gateway, llama, tmp_path):
     """The gateway comes back with a model that has no chat template."""
     gateway = start_gateway(keys=["ann"])

@@ -58,6 +58,20 @@ def test_importing_every_family_loads_no_torch():
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+@pytest.mark.parametrize(
+    ("module", "unused"),
+    [
+        ("kvrelay.grammar", {"aiohttp"}),
+        ("kvrelay_cli.main", {"huggingface_hub", "redis"}),
+        ("kvrelay_gateway.server", {"huggingface_hub", "redis"}),
+    ],
+)
+def test_a_slow_import_waits_until_it_is_needed(module, unused):
+    program = f"import sys, {module}; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not unused.intersection(loaded)
+
+
 def test_an_older_config_reads_like_todays(tiny, folder):
     today = Path(tiny("llama3").folder)
     config = json.loads((today / "config.json").read_text())

@@ -21,6 +21,7 @@ from tests.support.tools import RedisServer
 
 PRELOADED = [
     "kvrelay_cli.main",
+    "kvrelay_cli.commands.roles",
     "kvrelay.worker.process",
     "kvrelay_decode.engine",
     "kvrelay_gateway.server",

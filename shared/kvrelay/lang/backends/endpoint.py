@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 
 from kvrelay.lang.backends.base import Backend, Completion, OnPiece, Usage
-from kvrelay.lang.backends.http import Http
 from kvrelay.lang.choices import Scored
 from kvrelay.lang.loops import CALLS
 from kvrelay.lang.settings import Chosen
@@ -37,6 +36,9 @@ class RuntimeEndpoint(Backend):
         timeout: float = 3600,
     ) -> None:
         """`chat_template_name` is accepted for SGLang's programs; the model's own is used."""
+        # Every process of a server imports this module too, and aiohttp is slow to import.
+        from kvrelay.lang.backends.http import Http
+
         self.url = base_url.rstrip("/").removesuffix("/v1")
         api_key = api_key or os.environ.get("KVRELAY_API_KEY", "").split(",")[0].strip()
         self._http = Http(self.url, api_key, max_retries, timeout)

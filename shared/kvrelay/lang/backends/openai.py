@@ -8,7 +8,6 @@ from typing import Any
 
 from kvrelay.kvcache.hashing import common_length
 from kvrelay.lang.backends.base import Backend, Completion, OnPiece, Usage
-from kvrelay.lang.backends.http import Http
 from kvrelay.lang.choices import Scored
 from kvrelay.lang.errors import BackendError, UnsupportedError
 from kvrelay.lang.settings import Chosen
@@ -43,6 +42,9 @@ class OpenAI(Backend):
         timeout: float = 600,
     ) -> None:
         """`is_chat_model` holds every program to one of the two routes."""
+        # Every process of a server imports this module too, and aiohttp is slow to import.
+        from kvrelay.lang.backends.http import Http
+
         self.model_name, self._is_chat_model = model_name, is_chat_model
         base_url = base_url or os.environ.get("OPENAI_BASE_URL", "https://api.openai.com/v1")
         self._http = Http(
