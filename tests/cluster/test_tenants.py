@@ -88,6 +88,8 @@ def test_a_flood_through_another_gateway_makes_way_too(cluster, gateway):
     other = start(cluster)
     with posting(gateway, ENDLESS | {"n": 64}):
         wait_for_waiting(gateway, 50)
+        # Until the flood has reached the worker, Bob could take a free slot and preempt nobody.
+        wait_for(lambda: gateway.workers("decode")[0]["running"] == 8, "a full worker")
         before = gateway.metrics()["kvrelay_preemptions_total"]
         other.bob.complete("Hi", 1)
         assert gateway.metrics()["kvrelay_preemptions_total"] > before
