@@ -10,6 +10,7 @@ from kvrelay.options import LogFormat, LogLevel
 
 _PACKAGES = "kvrelay", "kvrelay_cli", "kvrelay_decode", "kvrelay_gateway", "kvrelay_prefill"
 _HANDLER = logging.StreamHandler()  # it is set up again once the flags have been read
+_NUMBERS = int, float
 _PLAIN_VALUE = re.compile(r"[\w./{}:@+-]+", re.ASCII)
 
 
@@ -32,9 +33,11 @@ class Formatter(logging.Formatter):
             head = {"time": at, "level": record.levelname, "service": self._service}
             tail = {"traceback": traceback} if traceback else {}
             return json.dumps(head | {"message": message} | fields | tail)
-        pairs = (
-            f"{name}={_quoted(value)}" for name, value in fields.items() if name != "request_id"
-        )
+        pairs = [
+            f"{name}={value if isinstance(value, _NUMBERS) else _quoted(value)}"
+            for name, value in fields.items()
+            if name != "request_id"
+        ]
         line = " ".join(
             [at, f"{record.levelname:7}", f"{self._service:9}", _escaped(message), *pairs]
         )
@@ -48,6 +51,9 @@ def start_logging(service: str, level: LogLevel = "info", format: LogFormat = "t
     logging.basicConfig(handlers=[_HANDLER])
     logging.getLogger().setLevel(max(threshold, logging.WARNING))
     logging.captureWarnings(True)
+    # No line shows its caller or thread. Python's logging HOWTO gives these to spare finding them.
+    logging._srcfile = None
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     for package in _PACKAGES:
         logging.getLogger(package).setLevel(threshold)
 

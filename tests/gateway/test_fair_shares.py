@@ -162,7 +162,7 @@ def test_only_a_job_that_has_given_tokens_waits_for_its_own_version():
     dispatcher.remove_worker(old)
     (later,) = submit(dispatcher, "", 1)
     assert [job for job, _ in dispatcher.dispatch(0)] == [unbegun, later]
-    assert list(dispatcher.stranded) == [begun]
+    assert (list(dispatcher.stranded), dispatcher.num_waiting) == ([begun], 1)
     again = add_version(dispatcher, "decode-3", 1)
     assert [(job, route.decode) for job, route in dispatcher.dispatch(0)] == [(begun, again)]
 
@@ -197,6 +197,7 @@ def test_every_job_ends_on_one_version_and_the_books_close(requests, seed):
         for _ in range(3):
             assert all(len(route.decode.jobs) <= 3 for _, route in dispatcher.dispatch(now))
         assert not list(dispatcher.dispatch(now))  # so nobody preempts without end
+        assert dispatcher.num_waiting == dispatcher.waiting_by_tenant().total()
         if rng.random() < 0.1 and now < 50:
             dispatcher.remove_worker(dispatcher.workers[name := rng.choice(sorted(workers))])
             add_version(dispatcher, name, workers[name], **shape)

@@ -211,7 +211,7 @@ class Cluster:
             job.report, job.first_output_at = report, now
             self.metrics.on_first_token(now - job.arrived_at, len(job.prompt), report)
         self.dispatcher.on_prompt_done(job)
-        job.score_from = None
+        job.end_scoring()
 
     def _measure_pools(self) -> None:
         if newest := next(iter(ready_versions(self.dispatcher.workers.values())), None):

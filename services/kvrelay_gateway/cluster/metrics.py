@@ -3,7 +3,8 @@
 import time
 from bisect import bisect_left
 from collections import Counter as Tally
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import accumulate
 from typing import get_args
 
@@ -60,8 +61,8 @@ class GatewayMetrics:
         self.first_token = self._seconds("time_to_first_token", "From arrival to the first token")
         self.token_gap = self._seconds("token_gap", "Between a choice's tokens")
         self.queue_time = self._seconds("queue", "From arrival to dispatch")
-        self.requests = self._counter("requests", "Accepted requests, by their end", "outcome")
-        self.responses = self._counter("http_requests", "All requests", "route", "status")
+        self.requests = self._labelled("requests", "Accepted requests, by their end", "outcome")
+        self.responses = self._labelled("http_requests", "All requests", "route", "status")
         self.output_tokens = self._counter("output_tokens", "Tokens generated")
         self.shortcuts = {
             name: self._counter(name, meaning)
@@ -73,18 +74,18 @@ class GatewayMetrics:
         }
         self.resumes = self._counter("resumes", "Choices moved off a lost decode worker")
         self.preemptions = self._counter("preemptions", "Choices paused for another key's share")
-        self._prompt_tokens = self._counter(
+        self._prompt_tokens = self._labelled(
             "prompt_tokens", "Each choice's prompt tokens, by where their KV came from", "source"
         )
         for source in (*get_args(HitSource), "computed"):
-            self._prompt_tokens.labels(source)
+            self._prompt_tokens(source)
 
     def on_first_token(self, seconds: float, prompt_tokens: int, report: PromptReport) -> None:
         self.first_token.observe(seconds)
         for source, count in report.hit_tokens.items():
-            self._prompt_tokens.labels(source).inc(count)
+            self._prompt_tokens(source).inc(count)
         hit_tokens = sum(report.hit_tokens.values())
-        self._prompt_tokens.labels("computed").inc(prompt_tokens - hit_tokens)
+        self._prompt_tokens("computed").inc(prompt_tokens - hit_tokens)
         self.num_prompt_tokens += prompt_tokens
         self.num_hit_tokens += hit_tokens
 
@@ -127,3 +128,7 @@ class GatewayMetrics:
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"kvrelay_{name}", meaning, labels, registry=self.registry)
+
+    def _labelled(self, name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
+        """Returns the counter's `labels`, which would otherwise check their values each time."""
+        return cache(self._counter(name, meaning, *labels).labels)

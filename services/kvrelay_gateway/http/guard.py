@@ -115,7 +115,7 @@ class Guard:
             record.holds.enter_context(self._requests.hold(record.identity.tenant, 1))
 
     def _end(self, record: RequestRecord, level: int) -> None:
-        self._metrics.responses.labels(record.route, record.status).inc()
+        self._metrics.responses(record.route, record.status).inc()
         record.end(level)
 
 

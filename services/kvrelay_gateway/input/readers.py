@@ -50,12 +50,13 @@ class BodyReaders:
 
     async def run(self, work: Callable[[], T], tenant: str = "") -> T:
         """A tenant's results are given out in the order in which its work came."""
-        result = asyncio.ensure_future(self.run_unordered(work, tenant))
-        try:
-            async with self._turns[tenant]:
-                return await result
-        finally:
-            result.cancel()  # if its client left before its turn
+        async with self._places[tenant]:
+            result = asyncio.get_running_loop().run_in_executor(self._threads, work)
+            try:
+                async with self._turns[tenant]:
+                    return await result
+            finally:
+                result.cancel()  # if its client left before its turn
 
     async def run_unordered(self, work: Callable[[], T], tenant: str) -> T:
         async with self._places[tenant]:
@@ -63,11 +64,13 @@ class BodyReaders:
 
     async def run_here(self, work: Callable[[], T], tenant: str = "") -> T:
         """Runs work that takes less time than handing it to a thread would."""
-        must_wait = self._turns[tenant].locked()
-        async with self._turns[tenant]:
-            if not must_wait:  # either way, the streams get a turn between the bodies of a burst
-                await asyncio.sleep(0)
-            return work()
+        async with self._places[tenant]:
+            must_wait = self._turns[tenant].locked()
+            async with self._turns[tenant]:
+                # Either way, the streams get a turn between the bodies of a burst.
+                if not must_wait:
+                    await asyncio.sleep(0)
+                return work()
 
 
 class BodyQueue:

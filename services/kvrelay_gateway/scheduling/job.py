@@ -95,7 +95,11 @@ class Job:
     first_output_at: float = 0.0
     last_output_at: float | None = None
 
+    num_reusable: int = field(init=False)  # the pages of `names` that a cache can spare this job
     _output_names: list[bytes] = field(default_factory=list, init=False)
+
+    def __post_init__(self) -> None:
+        self._count_reusable()
 
     @property
     def length(self) -> int:
@@ -106,13 +110,6 @@ class Job:
         return len(self.prompt) + self.sampling.max_tokens
 
     @property
-    def num_reusable(self) -> int:
-        """Counts the pages of `names` that a cache can spare this job."""
-        if self.pooling not in (None, "lasttoken"):
-            return 0
-        return reusable_pages(self.score_from or len(self.prompt), self.page_size)
-
-    @property
     def private_pages(self) -> int:
         """Counts the pages beyond `names` that it has now, or soon will."""
         soon = min(self.length + LOOKAHEAD_TOKENS, self.max_length)
@@ -121,6 +118,11 @@ class Job:
     def renew_id(self) -> None:
         """Updates that are on their way under the old id will then be ignored."""
         self.id = next(_ids)
+
+    def end_scoring(self) -> None:
+        """Its prompt's logprobs have come, so a worker that resumes it need not compute them."""
+        self.score_from = None
+        self._count_reusable()
 
     def pages_in(self, held: Container[bytes]) -> int:
         """Counts the pages that it would be spared by a cache that holds these hashes."""
@@ -162,3 +164,7 @@ class Job:
             adapter=self.adapter,
             pooling=self.pooling,
         )
+
+    def _count_reusable(self) -> None:
+        pages = reusable_pages(self.score_from or len(self.prompt), self.page_size)
+        self.num_reusable = pages if self.pooling in (None, "lasttoken") else 0

@@ -6,7 +6,7 @@ held to the end in case the request has to resume elsewhere.
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from kvrelay.protocol.images import tiles_of, with_pixels
 from kvrelay_gateway.budget import Budget
@@ -26,10 +26,15 @@ class ImageMemory:
     def held_bytes(self) -> int:
         return self._budget.held.total()
 
+    def holding_tiles(self, jobs: Sequence[Job]) -> AbstractContextManager[None]:
+        """Raises a 429 on entry if there is no room for them."""
+        with_images = [job for job in jobs if job.images]
+        return self._holding_tiles(with_images) if with_images else nullcontext()
+
     @contextmanager
-    def holding_tiles(self, jobs: Sequence[Job]) -> Iterator[None]:
+    def _holding_tiles(self, jobs: Sequence[Job]) -> Iterator[None]:
         """At the end the jobs lose their pixels, which need not wait for the garbage collector."""
-        by_prompt = {id(job.images): job.images for job in jobs if job.images}
+        by_prompt = {id(job.images): job.images for job in jobs}
         try:
             pixels = [tile.pixels for each in by_prompt.values() for tile in tiles_of(each)]
             with self._holding(jobs[0].tenant, pixels):
@@ -37,11 +42,10 @@ class ImageMemory:
         finally:
             bare = {key: with_pixels(each, lambda _: b"") for key, each in by_prompt.items()}
             for job in jobs:
-                job.images = bare.get(id(job.images), ())
+                job.images = bare[id(job.images)]
 
     @contextmanager
     def _holding(self, tenant: str, buffers: list[bytes]) -> Iterator[None]:
-        """Raises a 429 if there is no room for them."""
         sizes = {(tenant, id(each)): len(each) for each in buffers}
         if more := sum(size for key, size in sizes.items() if key not in self._holders):
             self._budget.check(tenant, more)
