@@ -35,9 +35,8 @@ class Budget:
             raise ApiError(429, f"the server is full: {self._problem}", code="queue_full")
 
     def add(self, tenant: str, amount: int) -> None:
-        self.held[tenant] += amount
-        if not self.held[tenant]:
-            del self.held[tenant]
+        if total := self.held.pop(tenant, 0) + amount:
+            self.held[tenant] = total
 
 
 class Hold:

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 from datetime import datetime
+from functools import lru_cache
 from typing import Any
 
 from kvrelay.options import LogFormat, LogLevel
@@ -26,7 +27,8 @@ class Formatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         """A traceback aside, a record is one line, whatever text a client has put into it."""
-        at = datetime.fromtimestamp(record.created).astimezone().isoformat(timespec="milliseconds")
+        second, offset = _local_time(int(record.created))
+        at = f"{second}.{int(record.msecs):03}{offset}"
         message, fields = record.getMessage(), getattr(record, "fields", {})
         traceback = self.formatException(record.exc_info) if record.exc_info else None
         if self._format == "json":
@@ -56,6 +58,13 @@ def start_logging(service: str, level: LogLevel = "info", format: LogFormat = "t
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     for package in _PACKAGES:
         logging.getLogger(package).setLevel(threshold)
+
+
+@lru_cache(1)
+def _local_time(timestamp: int) -> tuple[str, str]:
+    """Returns it in ISO 8601, as the parts before and after a fraction of a second."""
+    text = datetime.fromtimestamp(timestamp).astimezone().isoformat()
+    return text[:19], text[19:]
 
 
 def _quoted(value: object) -> str:

@@ -53,7 +53,7 @@ def _pack_checked(field: str, tokens: list[int], vocab_size: int) -> Tokens:
     with suppress(OverflowError):  # from an id that is negative, or huge
         unsigned = array("I")
         unsigned.fromlist(tokens)  # is faster than the constructor
-        if np.asarray(unsigned).max() < vocab_size:
+        if unsigned[np.asarray(unsigned).argmax()] < vocab_size:  # and this than `max`
             return array("i", unsigned.tobytes())
     token = min(tokens) if min(tokens) < 0 else max(tokens)
     raise bad_field(field, f"token id {token} is not in 0 to {vocab_size - 1}")

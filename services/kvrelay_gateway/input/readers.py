@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -124,9 +125,9 @@ async def _read_body(request: web.Request, most_bytes: int, hold: Hold) -> bytes
     if (request.content_length or 0) > most_bytes:
         raise ApiError(413, too_large)
     hold.resize(request.content_length or 0)
-    body = bytearray()
+    body, has_arrived = bytearray(), request.content.is_eof()
     try:
-        async with asyncio.timeout(None if request.content.is_eof() else limits.BODY_SECONDS):
+        async with nullcontext() if has_arrived else asyncio.timeout(limits.BODY_SECONDS):
             while piece := await request.content.readany():
                 body += piece
                 if len(body) > most_bytes:

@@ -135,6 +135,8 @@ class Job:
         """Returns the hashes of the full pages that follow `names`."""
         known = self._output_names
         named = (len(self.names) + len(known)) * self.page_size
+        if named + self.page_size > self.length:
+            return known
         parent = (known or self.names or [self.root])[-1]
         unnamed = self.prompt[named:] + token_array(self.output[max(0, named - len(self.prompt)) :])
         known += page_hashes(parent, unnamed, self.page_size, self.images, named)
