@@ -14,6 +14,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from os import getpid
 from typing import Any
 
@@ -211,8 +212,9 @@ class Worker:
             self._ended.set_result(None)
 
     def _run_engine(self) -> None:
+        tell_gateways = partial(self._loop.call_soon_threadsafe, self._heartbeat.send_heartbeats)
         try:
-            self._steps.run(self._start_engine)
+            self._steps.run(self._start_engine, on_ready=tell_gateways)
         except Exception as error:
             self._loop.call_soon_threadsafe(self._end, error)
         except BaseException as panic:  # as Rust libraries raise; unreported, it would look hung

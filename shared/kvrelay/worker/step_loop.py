@@ -44,13 +44,15 @@ class StepLoop:
     def image_tiles(self) -> int:
         return self._runner.images.tiles_run if self._runner and self._runner.images else 0
 
-    def run(self, start_engine: Callable[[], Engine[Any]]) -> None:
+    def run(self, start_engine: Callable[[], Engine[Any]], on_ready: Callable[[], object]) -> None:
         """Returns once it is draining and has nothing left to do."""
         with torch.inference_mode():
             engine = start_engine()
             self._runner = engine.runner
             engine.wake = lambda: self.inbox.put(None)
+            self.status = engine.status()
             logger.info("ready")
+            on_ready()
             is_busy = False
             while not (self.is_draining and engine.is_idle and self.inbox.empty()):
                 self.turns += 1
