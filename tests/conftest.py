@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 from dataclasses import replace
@@ -9,6 +10,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from kvrelay.heap import begin_loading, end_loading
 from kvrelay_cli.commands.check.hand_off import FALLBACK
 from tests.support import fake_cuda
 
@@ -54,6 +56,20 @@ class ModuleForGpuHosts(pytest.Module):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "real_gpu: a `gpu` test that the fake device cannot run")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The garbage collector would take a third of the time of importing the tests."""
+    begin_loading()
+    try:
+        return (yield)
+    finally:
+        end_loading()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings would report their frozen objects as leaks
 
 
 def pytest_pycollect_makemodule(module_path, parent):
