@@ -83,7 +83,7 @@ class ModelRunner:
         self.page_bytes = sum(self.group_bytes) - self.snapshot_bytes
         self.max_length = min(config.context_length, capacity.pages * self.page_size)
         self._max_page_ids = capacity.sequences * -(-self.max_length // self.page_size)
-        self.images = tower and ImageEmbeddings(tower, model, capacity.step_tokens)
+        self.images = ImageEmbeddings(tower, model, capacity.step_tokens) if tower else None
         self.hidden_states = HiddenStates(model, self.pool) if config.mtp_pool_layers else None
         self._kv_only = kv_only
         self._graphs: StepGraphs | None = None
