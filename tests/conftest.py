@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 import re
@@ -66,10 +67,7 @@ def pytest_collection():
         return (yield)
     finally:
         end_loading()
-
-
-def pytest_unconfigure():
-    gc.unfreeze()  # or Triton's bindings would report their frozen objects as leaks
+        atexit.register(gc.unfreeze)  # or Triton's bindings would report frozen objects as leaks
 
 
 def pytest_pycollect_makemodule(module_path, parent):
