@@ -51,9 +51,10 @@ def check_token_ids(field: str, tokens: Collection[int], vocab_size: int) -> Non
 def _pack_checked(field: str, tokens: list[int], vocab_size: int) -> Tokens:
     """Raises TypeError if some are not numbers."""
     with suppress(OverflowError):  # from an id that is negative, or huge
+        # `fromlist` is faster than the constructor, and `argmax` than `max`.
         unsigned = array("I")
-        unsigned.fromlist(tokens)  # is faster than the constructor
-        if unsigned[np.asarray(unsigned).argmax()] < vocab_size:  # and this than `max`
+        unsigned.fromlist(tokens)
+        if unsigned[np.asarray(unsigned).argmax()] < vocab_size:
             return array("i", unsigned.tobytes())
     token = min(tokens) if min(tokens) < 0 else max(tokens)
     raise bad_field(field, f"token id {token} is not in 0 to {vocab_size - 1}")

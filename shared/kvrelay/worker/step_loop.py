@@ -44,7 +44,9 @@ class StepLoop:
     def image_tiles(self) -> int:
         return self._runner.images.tiles_run if self._runner and self._runner.images else 0
 
-    def run(self, start_engine: Callable[[], Engine[Any]], on_ready: Callable[[], object]) -> None:
+    def run(
+        self, start_engine: Callable[[], Engine[Any]], on_ready: Callable[[], object] = lambda: None
+    ) -> None:
         """Returns once it is draining and has nothing left to do."""
         with torch.inference_mode():
             engine = start_engine()
