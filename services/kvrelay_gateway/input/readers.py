@@ -65,7 +65,7 @@ class BodyReaders:
 
     async def run_here(self, work: Callable[[], T], tenant: str = "") -> T:
         """Runs work that takes less time than handing it to a thread would."""
-        async with self._places[tenant]:
+        async with self._places[tenant]:  # or it would overtake earlier work that waits for a place
             must_wait = self._turns[tenant].locked()
             async with self._turns[tenant]:
                 # Either way, the streams get a turn between the bodies of a burst.

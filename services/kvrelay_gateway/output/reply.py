@@ -4,11 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
-from kvrelay.protocol.messages import Update
-from kvrelay.tracing import NO_SPAN, Span
+from kvrelay.protocol.messages import PromptReport, Update
+from kvrelay.tracing import Span
 from kvrelay_gateway.cluster.jobs import Cluster
 from kvrelay_gateway.errors import ApiError
 from kvrelay_gateway.formats.vocabulary import Vocabulary
@@ -19,11 +18,6 @@ from kvrelay_gateway.scheduling.job import Job, ignore_update
 
 # It is given a choice's index, and that choice's latest events.
 Consumer = Callable[[int, list[Event]], None]
-
-COUNTS = (
-    *("transferred_tokens", "model_steps", "forced_tokens", "drafted_tokens", "accepted_tokens"),
-    *("preemptions", "resumes"),
-)
 
 
 class Usage(NamedTuple):
@@ -67,7 +61,7 @@ class Reply:
             job.listener = ignore_update
         metrics = self._cluster.metrics
         metrics.requests(self._outcome()).inc()
-        metrics.output_tokens.inc(self._completion_tokens())
+        metrics.output_tokens.inc(self.usage().completion_tokens)
         stats = self.stats()
         for name, counter in metrics.shortcuts.items():
             if stats[name]:
@@ -111,11 +105,10 @@ class Reply:
             self._consumer = None  # it refers to this reply, and a cycle would outlive the request
 
     def usage(self) -> Usage:
-        prompt = cached = 0
-        for at in range(0, len(self.jobs), self._n):
-            prompt += len(self.jobs[at].prompt)
-            cached += min(map(_cached_tokens, self.jobs[at : at + self._n]))
-        return Usage(prompt, cached, self._completion_tokens())
+        by_prompt = [self.jobs[at : at + self._n] for at in range(0, len(self.jobs), self._n)]
+        cached = sum(min(_report(job).cached_tokens for job in jobs) for jobs in by_prompt)
+        prompt = sum(len(jobs[0].prompt) for jobs in by_prompt)
+        return Usage(prompt, cached, sum(output.num_tokens for output in self._outputs))
 
     def stats(self) -> dict[str, Any]:
         """Once it has finished they are counted only once, for the client, the log and metrics."""
@@ -132,8 +125,7 @@ class Reply:
 
     def trace(self, span: Span) -> None:
         """The workers' own spans show the later phases."""
-        if span is not NO_SPAN:
-            span.add_phase(*self._phases()[0])
+        span.add_phase(*self._phases()[0])
 
     def _on_update(self, index: int, update: Update | ApiError) -> None:
         if self._consumer is None:
@@ -164,15 +156,11 @@ class Reply:
     def _outcome(self) -> str:
         return "completed" if self.is_finished else "failed" if self.error else "cancelled"
 
-    def _completion_tokens(self) -> int:
-        return sum(map(attrgetter("num_tokens"), self._outputs))
-
     def _phases(self) -> list[tuple[str, float, float]]:
         """Returns the name, start and end of each. One that has not begun has no length."""
-        dispatched = first_output = now = time.monotonic()
-        for job in self.jobs:
-            dispatched = min(dispatched, job.dispatched_at or now)
-            first_output = min(first_output, job.first_output_at or now)
+        now = time.monotonic()
+        dispatched = min(job.dispatched_at or now for job in self.jobs)
+        first_output = min(job.first_output_at or now for job in self.jobs)
         return [
             ("queue", self.jobs[0].arrived_at, dispatched),
             ("prefill", dispatched, first_output),
@@ -180,26 +168,21 @@ class Reply:
         ]
 
     def _count_stats(self) -> dict[str, Any]:
-        stats: dict[str, Any] = {
-            f"{name}_ms": round(1000 * (end - start), 2) for name, start, end in self._phases()
+        jobs, outputs = self.jobs, self._outputs
+        by_workers = sum(each.preemptions for job in jobs for each in job.last_updates)
+        return {
+            **{f"{name}_ms": round(1000 * (end - start), 2) for name, start, end in self._phases()},
+            "prefill_worker": next(filter(None, (job.prefill_worker for job in jobs)), None),
+            "decode_worker": jobs[0].decode_worker,
+            "transferred_tokens": sum(_report(job).transferred_tokens for job in jobs),
+            "model_steps": max(sum(each.steps for each in job.last_updates) for job in jobs),
+            "forced_tokens": sum(output.num_forced for output in outputs),
+            "drafted_tokens": sum(job.drafted_tokens for job in jobs),
+            "accepted_tokens": sum(output.num_accepted for output in outputs),
+            "preemptions": by_workers + sum(job.preemptions for job in jobs),
+            "resumes": max(job.resumes for job in jobs),
         }
-        stats |= {"prefill_worker": None, "decode_worker": self.jobs[0].decode_worker}
-        stats |= dict.fromkeys(COUNTS, 0)
-        for job, output in zip(self.jobs, self._outputs, strict=True):
-            steps = 0
-            for update in job.last_updates:
-                steps += update.steps
-                stats["preemptions"] += update.preemptions
-            stats["prefill_worker"] = stats["prefill_worker"] or job.prefill_worker
-            stats["transferred_tokens"] += job.report.transferred_tokens if job.report else 0
-            stats["model_steps"] = max(stats["model_steps"], steps)
-            stats["forced_tokens"] += output.num_forced
-            stats["drafted_tokens"] += job.drafted_tokens
-            stats["accepted_tokens"] += output.num_accepted
-            stats["preemptions"] += job.preemptions
-            stats["resumes"] = max(stats["resumes"], job.resumes)
-        return stats
 
 
-def _cached_tokens(job: Job) -> int:
-    return job.report.cached_tokens if job.report else 0
+def _report(job: Job) -> PromptReport:
+    return job.report or PromptReport(0, 0, None)

@@ -49,7 +49,6 @@ class Dispatcher:
         self.routes: dict[Job, Route] = {}
         self.tenants: dict[str, Tenant] = {}  # those that have a job waiting or running
         self.stranded: dict[Job, float] = {}  # and since when
-        self.num_waiting = 0  # the jobs that are queued, interrupted or stranded
         self.held = HeldPages()
         # It must stop the job on that worker.
         self.on_preempt: Callable[[Job, WorkerView], None] = lambda job, worker: None
@@ -59,6 +58,10 @@ class Dispatcher:
         self._turns = itertools.count(1)
         # The versions that were ready when `stranded` was last brought up to date.
         self._known_versions: set[Fingerprint | None] | None = None
+
+    @property
+    def num_waiting(self) -> int:
+        return sum(each.num_waiting for each in self.tenants.values()) + len(self.stranded)
 
     def waiting_by_tenant(self) -> Counter[str]:
         queued = Counter({name: each.num_waiting for name, each in self.tenants.items()})
@@ -74,7 +77,6 @@ class Dispatcher:
 
     def submit(self, job: Job) -> None:
         job.state = JobState.QUEUED
-        self.num_waiting += 1
         self._tenant_of(job).queue.add(job)
         if job.branches is not None:
             self._queued.add_chain(job.names)
@@ -214,7 +216,6 @@ class Dispatcher:
             if is_stranded and job not in self.stranded:
                 self.remove(job)
                 job.state, self.stranded[job] = JobState.STRANDED, now
-                self.num_waiting += 1
             elif not is_stranded and job in self.stranded:
                 self._interrupt(job)
 
@@ -263,10 +264,8 @@ class Dispatcher:
         job.pin.holders -= job in self.routes and not job.output
         self._take_out(job)
         job.state, self._tenant_of(job).interrupted[job] = JobState.INTERRUPTED, None
-        self.num_waiting += 1
 
     def _take_out(self, job: Job) -> None:
-        self.num_waiting -= job not in self.routes
         if job.state is JobState.STRANDED:
             del self.stranded[job]
         elif job.state is JobState.QUEUED:
